@@ -96,6 +96,23 @@ class Job:
         return self.name == BATCH_NAME
 
     @property
+    def has_key(self) -> bool:
+        return bool(self.unique_key or self.idempotency_key)
+
+    @property
+    def characters(self) -> int:
+        """The length of the fields that can be long."""
+        return (
+            len(self.args)
+            + len(self.history)
+            + len(self.payload or "")
+            + len(self.result or "")
+            + len(self.error or "")
+            + len(self.headers or "")
+            + len(self.notes or "")
+        )
+
+    @property
     def parent_ids(self) -> list[str]:
         return self.parents.split() if self.parents else []
 

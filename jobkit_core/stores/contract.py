@@ -21,6 +21,9 @@ if TYPE_CHECKING:
 PAGE = 1000
 PAUSED_QUEUE = "paused-queue"
 
+_FIRST_PAGE = 50
+_PAGE_CHARACTERS = 2_000_000
+
 
 class Head(NamedTuple):
     """The job that a claim would take first from a queue."""
@@ -187,15 +190,16 @@ class Store(ABC):
         """Closes the connections. A later call opens new ones."""
 
 
-def pages(store: Store, query: Query) -> Iterator[list[Job]]:
-    """Every match, a page at a time. One state at a time, as that is what indexes keep in order."""
+def pages(store: Store, query: Query, most: int = PAGE) -> Iterator[list[Job]]:
+    """Every match, in pages that are shorter where jobs are large. One state at a time, as indexes keep that order."""
     for states in [(state,) for state in query.states] if query.states else [query.states]:
-        rest = replace(query, states=states, order=Order.OLDEST)
-        while page := store.find(rest, PAGE):
+        rest, size = replace(query, states=states, order=Order.OLDEST), _FIRST_PAGE
+        while page := store.find(rest, size):
             yield page
-            if len(page) < PAGE:
+            if len(page) < size:
                 break
-            rest = replace(rest, after=page[-1].id)
+            fitting = _PAGE_CHARACTERS * size // sum(job.characters for job in page)
+            rest, size = replace(rest, after=page[-1].id), max(1, min(fitting, most))
 
 
 def claim_order(job: Job) -> tuple[int, int, str]:

@@ -120,6 +120,7 @@ class Chores:
     def _expire_a_page(self) -> bool:
         if self._expiring is None and time.monotonic() >= self._expire_at:
             self._expiring = expire(self._backend.store, self._backend.settings)
+            self._expire_at = time.monotonic() + self._expiry_interval
         if self._expiring and next(self._expiring, None) is None:
-            self._expiring, self._expire_at = None, time.monotonic() + self._expiry_interval
+            self._expiring = None
         return self._expiring is not None

@@ -1,5 +1,8 @@
+import pytest
+
 from tests.scheduling.test_continuations import fail_if_bad
 from tests.support.kits import Task, eventually
+from tests.support.stores import on_memory
 
 
 def remaining(kit):
@@ -35,3 +38,21 @@ def test_a_job_stays_while_a_child_or_its_batch_needs_it(make_kit):
         assert remaining(kit) == ["batch", "child", "later", "member", "parent"]
         kit.jobs.retry(later)
         eventually(lambda: remaining(kit) == [])
+
+
+@on_memory
+@pytest.mark.parametrize(
+    ("jobs", "characters", "longest_page"), [(9000, 10, range(2000, 5000)), (300, 50_000, range(51))]
+)
+def test_small_jobs_expire_faster_than_they_are_claimed_and_large_ones_a_few_at_a_time(
+    make_kit, monkeypatch, jobs, characters, longest_page
+):
+    kit = make_kit(keep_succeeded=0)
+    kit.jobs.enqueue_many([Task("x" * characters)] * jobs)
+    kit.drain()
+    store, pages = kit.runtime.backend.store, []
+    delete = store.delete
+    monkeypatch.setattr(store, "delete", lambda page: pages.append(len(page)) or delete(page))
+    with kit.worker():
+        eventually(lambda: kit.jobs.count() == 0)
+    assert (sum(pages), max(pages) in longest_page) == (jobs, True)

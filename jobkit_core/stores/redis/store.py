@@ -45,7 +45,7 @@ class RedisStore(DurableStore):
     def insert(self, jobs: Sequence[Job]) -> str | None:
         text = records.to_insert(jobs)
         first = jobs[0]
-        is_simple = len(jobs) == 1 and len(text) < _LARGEST_IN_INBOX and not (first.unique_key or first.idempotency_key)
+        is_simple = len(jobs) == 1 and len(text) < _LARGEST_IN_INBOX and not first.has_key
         if is_simple and self._has_inserted:
             if self._call(partial(self._commands.append_to_inbox, text)) >= _FULL_INBOX:
                 self._run(JOBS, "empty_inbox")

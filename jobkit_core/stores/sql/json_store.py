@@ -15,7 +15,7 @@ from sqlalchemy import Column, Connection, Table, TextClause, text
 from jobkit_core.model.job import FIELDS, UPDATE_FIELDS, Job, all_values
 from jobkit_core.stores.contract import PAUSED_QUEUE, Claim, Entry, Head, claim_order
 from jobkit_core.stores.sql.packing import NULL, SAME, VARIES, batches, pack
-from jobkit_core.stores.sql.store import SqlStore, has_key, links_of
+from jobkit_core.stores.sql.store import SqlStore, links_of
 from jobkit_core.stores.sql.tables import name_in_text
 
 T = TypeVar("T")
@@ -96,12 +96,12 @@ class JsonSqlStore(SqlStore):
 
     def insert(self, jobs: Sequence[Job]) -> str | None:
         first = jobs[0]
-        if len(jobs) == 1 and not (first.parents or has_key(first)):  # the commonest call needs none of the steps below
+        if len(jobs) == 1 and not (first.parents or first.has_key):  # the commonest call needs none of the steps below
             statement, parameters = self._packed(JsonSqlStore._insert_sql, [all_values(first)])
             self._write(lambda run: run(statement, parameters), announcing=jobs)
             return None
         parts = list(batches(jobs, _BATCH_CHARACTERS))
-        atomic = len(parts) > 1 or any(job.parents for job in jobs) or (len(jobs) > 1 and has_key(first))
+        atomic = len(parts) > 1 or any(job.parents for job in jobs) or (len(jobs) > 1 and first.has_key)
         return self._write(lambda run: self._insert(run, parts), atomic=atomic, announcing=jobs)
 
     def insert_in(self, connection: Connection, jobs: Sequence[Job]) -> str | None:
@@ -155,14 +155,14 @@ class JsonSqlStore(SqlStore):
     def _insert(self, run: Run, parts: list[Sequence[Job]]) -> str | None:
         first = parts[0][0]
         # The holder of the key may finish between the two statements, and then the insert goes through.
-        while has_key(first) and not self._run(run, JsonSqlStore._insert_sql, [all_values(first)]).rowcount:
+        while first.has_key and not self._run(run, JsonSqlStore._insert_sql, [all_values(first)]).rowcount:
             keys = {"id": first.id, "unique_key": first.unique_key, "idempotency_key": first.idempotency_key}
             if holders := run(self._holder_sql, keys).fetchall():
                 if holders[0][0] != first.id:
                     return str(holders[0][0])
                 break
         for batch in parts:
-            if len(batch) > 1 or not has_key(batch[0]):
+            if len(batch) > 1 or not batch[0].has_key:
                 self._run(run, JsonSqlStore._insert_sql, map(all_values, batch))
             if links := links_of(batch):
                 self._run(run, JsonSqlStore._link_sql, links)

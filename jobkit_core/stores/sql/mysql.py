@@ -28,7 +28,7 @@ from jobkit_core.stores.sql.mysql_connections import check_server, diagnose, mys
 from jobkit_core.stores.sql.mysql_sessions import MySqlSession
 from jobkit_core.stores.sql.packing import NULL, SAME, VARIES, batches, pack
 from jobkit_core.stores.sql.portable import PortableStore, entry_values
-from jobkit_core.stores.sql.store import chunks, has_key, links_of
+from jobkit_core.stores.sql.store import chunks, links_of
 from jobkit_core.stores.sql.tables import name_in_text
 
 _BATCH_CHARACTERS = 1_000_000  # escaped twice, that stays below MariaDB's default max_allowed_packet
@@ -50,10 +50,10 @@ class MySqlStore(PortableStore):
 
     def insert(self, jobs: Sequence[Job]) -> str | None:
         first = jobs[0]
-        if len(jobs) == 1 and not (first.parents or has_key(first)):
+        if len(jobs) == 1 and not (first.parents or first.has_key):
             return self._read(lambda connection: self._insert(connection, jobs))  # one statement commits by itself
         # A plain read first, since a holder may be locked by a user's transaction.
-        if has_key(first) and (holder := self._known_holder(first)) not in (None, first.id):
+        if first.has_key and (holder := self._known_holder(first)) not in (None, first.id):
             return holder
         return super().insert(jobs)
 
@@ -64,7 +64,7 @@ class MySqlStore(PortableStore):
     def insert_in(self, connection: Connection, jobs: Sequence[Job]) -> str | None:
         """A holder is locked by its id. An insert that met its key would lock a gap, and hold up other enqueues."""
         first, c = jobs[0], self._tables.jobs.c
-        if has_key(first) and (holder := self._known_holder(first) or self._own_holder(connection, first)):
+        if first.has_key and (holder := self._known_holder(first) or self._own_holder(connection, first)):
             keys = select(c.unique_key, c.idempotency_key).where(c.id == holder).with_for_update(read=True)
             if {*(connection.execute(keys).first() or ())} & ({first.unique_key, first.idempotency_key} - {None}):
                 return holder
@@ -162,9 +162,9 @@ class MySqlStore(PortableStore):
 
     def _insert(self, connection: Connection, jobs: Sequence[Job]) -> str | None:
         table, first = self._tables.jobs, jobs[0]
-        if has_key(first) and (holder := self._insert_keyed(connection, first)) not in (None, first.id):
+        if first.has_key and (holder := self._insert_keyed(connection, first)) not in (None, first.id):
             return holder
-        for batch in batches(jobs[has_key(first) :], _BATCH_CHARACTERS):
+        for batch in batches(jobs[first.has_key :], _BATCH_CHARACTERS):
             self._write_rows(connection, table, map(all_values, batch))
         for pairs in chunks(links_of(jobs), 10_000):
             self._write_rows(connection, self._tables.links, pairs)
@@ -205,10 +205,10 @@ class MySqlStore(PortableStore):
 
     def _delete(self, connection: Connection, jobs: Sequence[Job]) -> set[str]:
         won, lost = self._lock_unchanged(connection, jobs)
-        if won:
+        name = name_in_text(self._tables.jobs, self._dialect)
+        for some in chunks(won, _LONGEST_LIST):
             # Only this form of DELETE takes a hint.
-            name = name_in_text(self._tables.jobs, self._dialect)
-            connection.execute(text(f"DELETE j FROM {name} AS j {_BY_KEY} WHERE id IN ({_listed(won)})"))
+            connection.execute(text(f"DELETE j FROM {name} AS j {_BY_KEY} WHERE id IN ({_listed(some)})"))
         return lost
 
     def _change_entries(self, connection: Connection, entries: Sequence[Entry]) -> set[str]:

@@ -9,7 +9,6 @@ from sqlalchemy import Connection
 from jobkit_core.model.errors import ConfigurationError
 from jobkit_core.model.job import Job
 from jobkit_core.stores.contract import Entry, Joined
-from jobkit_core.stores.sql.store import has_key
 
 _REMEMBERED = "jobkit_variables"
 _CHARSET = {
@@ -27,7 +26,7 @@ class MySqlSession:
     connection: Connection
 
     def insert(self, jobs: Sequence[Job]) -> str | None:
-        with self._adapted(locks_rows=has_key(jobs[0])):
+        with self._adapted(locks_rows=jobs[0].has_key):
             return self.joined.insert(jobs)
 
     def get(self, ids: Collection[str]) -> list[Job]:

@@ -36,7 +36,7 @@ from jobkit_core.stores.patience import Fault
 from jobkit_core.stores.sql.layout import SqlLayout
 from jobkit_core.stores.sql.portable_connections import diagnose, portable_engine, sql_server_risks
 from jobkit_core.stores.sql.selects import shareable
-from jobkit_core.stores.sql.store import SqlStore, chunks, has_key, links_of, parse_url
+from jobkit_core.stores.sql.store import SqlStore, chunks, links_of, parse_url
 
 T = TypeVar("T")
 
@@ -65,7 +65,7 @@ class PortableStore(SqlStore):
         for tries_left in (2, 1, 0):
             try:
                 with connection.begin_nested():
-                    if has_key(jobs[0]):  # changes nothing, and locks the holder
+                    if jobs[0].has_key:  # changes nothing, and locks the holder
                         connection.execute(
                             self._tables.jobs.update().where(self._holds_key(jobs[0])).values(version=c.version)
                         )
@@ -207,7 +207,7 @@ class PortableStore(SqlStore):
 
     def _holder(self, connection: Connection, job: Job, *, lock: bool = False) -> str | None:
         """The job's own id if it is stored, else that of a job with its key."""
-        if not has_key(job):
+        if not job.has_key:
             return None
         c = self._tables.jobs.c
         statement = select(c.id).where(or_(c.id == job.id, self._holds_key(job)))

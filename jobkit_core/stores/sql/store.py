@@ -40,10 +40,6 @@ def chunks(items: Sequence[T], size: int = PAGE) -> Iterator[Sequence[T]]:
     return (items[start : start + size] for start in range(0, len(items), size))
 
 
-def has_key(job: Job) -> bool:
-    return bool(job.unique_key or job.idempotency_key)
-
-
 def links_of(jobs: Sequence[Job]) -> list[tuple[str, str]]:
     return [(parent, job.id) for job in jobs if job.parents for parent in job.parent_ids]
 

@@ -14,7 +14,7 @@ from jobkit_core.model.forks import reset_after_fork
 
 _FEWEST_JOBS = 128
 _OBJECTS_PER_JOB = 16
-_SWITCH_INTERVAL = 0.001
+_SWITCH_INTERVAL = 0.0002
 
 
 class Tuning:

@@ -6,11 +6,11 @@ from jobkit_core.model.ids import id_floor
 from jobkit_core.model.job import CANCELLED, FAILED, SUCCEEDED, UNFINISHED, Job
 from jobkit_core.model.times import micros
 from jobkit_core.settings import Settings
-from jobkit_core.stores.contract import PAGE, Store, pages
+from jobkit_core.stores.contract import Store, pages
 from jobkit_core.stores.query import Query
 
 # A busy worker's threads take turns at the store and the interpreter, so a turn here must undo several of theirs.
-_LONGEST_PAGE = 4 * PAGE
+_BATCHES_IN_A_PAGE = 4
 
 
 def expire(store: Store, settings: Settings) -> Iterator[int]:
@@ -22,7 +22,7 @@ def expire(store: Store, settings: Settings) -> Iterator[int]:
         cutoff = store.now() - micros(keep)
         # A job is made before it finishes, so the ids bound the scan to what may be old enough.
         old = Query(states=states, finished_before=cutoff, before=id_floor(cutoff))
-        for page in pages(store, old, _LONGEST_PAGE):
+        for page in pages(store, old, _BATCHES_IN_A_PAGE * store.longest_batch):
             expired = _unneeded(store, page)
             yield len(expired) - len(store.delete(expired)) if expired else 0
 

@@ -89,6 +89,9 @@ class Store(ABC):
 
     durable = True
 
+    longest_batch = PAGE
+    """How many jobs a worker claims or completes at once. Most stores keep other writers waiting meanwhile."""
+
     @abstractmethod
     def now(self) -> int:
         """The store's clock, in microseconds. It is called for every job, so it must be cheap."""

@@ -3,6 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import dataclass
 from enum import Enum
 from typing import TYPE_CHECKING, Any
 
@@ -25,8 +26,11 @@ class Stop(Enum):
     LOST = "The worker lost its lease, and the job is no longer its own."
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Attempt:
-    # Class defaults, so that a plain job pays only for the fields that it uses.
+    job: Job
+    plan: Plan
+    start_by: float  # monotonic: how long the lease of its claim is known to hold
     started_at: int | None = None
     record: Any = None
     result: Any = None
@@ -45,11 +49,6 @@ class Attempt:
     notes: Notes | None = None  # reported while running
     notes_stored: Notes | None = None
     logs: deque[str] | None = None
-
-    def __init__(self, job: Job, plan: Plan, start_by: float) -> None:
-        self.job = job
-        self.plan = plan
-        self.start_by = start_by  # monotonic: how long the lease of its claim is known to hold
 
     def owns(self, job: Job) -> bool:
         return job.token == self.job.token

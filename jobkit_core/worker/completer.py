@@ -8,7 +8,6 @@ from jobkit_core.model.errors import StoreUnavailable
 from jobkit_core.pipeline.recorder import LOCKED_PAUSE
 from jobkit_core.pipeline.threads import start_thread
 from jobkit_core.scheduling.statistics import Tally
-from jobkit_core.stores.contract import PAGE
 from jobkit_core.worker.attempt import Attempt
 from jobkit_core.worker.endings import Stored, flush_last, follow_up, store_endings
 from jobkit_core.worker.lease import Lease
@@ -67,14 +66,14 @@ class Completer:
 
     def _waiting(self, timeout: float | None) -> list[Attempt]:
         attempts = []
-        characters = 0
+        characters, most = 0, self._backend.store.longest_batch
         try:
             attempt = self._ended.get(timeout=timeout)
             while attempt:
                 attempts.append(attempt)
                 if attempt.result is not None and attempt.outcome:
                     characters += len(attempt.outcome.result or "")
-                if len(attempts) == PAGE or characters > _MOST_RESULT_CHARACTERS:
+                if len(attempts) == most or characters > _MOST_RESULT_CHARACTERS:
                     break
                 attempt = self._ended.get_nowait()
         except Empty:

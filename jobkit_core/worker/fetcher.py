@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable
 from jobkit_core.client.backend import Backend
 from jobkit_core.model.transitions import CRASHES_TO_RUN_ALONE
 from jobkit_core.pipeline.interpreter import tuning
-from jobkit_core.stores.contract import PAGE
 from jobkit_core.worker.attempt import Attempt
 from jobkit_core.worker.claimer import Claimer
 from jobkit_core.worker.lanes import Lanes
@@ -37,7 +36,8 @@ class Fetcher:
         self._lanes = lanes
         self._lease = lease
         self._on_ended = on_ended
-        self._prefetch = Prefetch(lanes.size)
+        self._longest_batch = backend.store.longest_batch
+        self._prefetch = Prefetch(lanes.size, self._longest_batch)
         self._offered = 0
         self._offers: deque[tuple[float, int]] = deque()  # when, and how many had been offered by then
         self._look_at = 0.0
@@ -76,7 +76,7 @@ class Fetcher:
         size = self._prefetch.size(now, self._offered - in_lanes)
         tuning.expect(self, 0 if self.routine.stopping.is_set() else size - lanes.size)
         room = size - in_lanes
-        enough = min(PAGE, size // 3)
+        enough = min(self._longest_batch, size // 3)
         lanes.low_water = max(0, size - lanes.size - enough)
         if now < self._look_at:
             return min(self._look_at - now, _GLANCE if lanes.ready else self._poll_interval)
@@ -87,7 +87,7 @@ class Fetcher:
         if room <= 0 or (lanes.ready and room < enough):
             return _GLANCE if lanes.ready else self._poll_interval
         self._look_at = now + self._poll_interval
-        attempts = self._claimer.claim(min(room, PAGE))
+        attempts = self._claimer.claim(min(room, self._longest_batch))
         if attempts is None:
             self.found_nothing_at = now
         else:

@@ -107,7 +107,7 @@ class Lanes:
 
     def _start_task(self, loop: asyncio.AbstractEventLoop, attempt: Attempt) -> None:
         # Not through the app's task factory: an eager one would run a whole backlog without letting the loop turn.
-        attempt.lane = asyncio.Task(self._run_on_loop(loop, attempt), loop=loop, context=Context())
+        attempt.lane = asyncio.Task(self._run_on_loop(loop, attempt), loop=loop, name="jobkit-job", context=Context())
 
     async def _run_on_loop(self, loop: asyncio.AbstractEventLoop, attempt: Attempt) -> None:
         try:

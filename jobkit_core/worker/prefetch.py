@@ -5,20 +5,18 @@ Slow jobs are therefore never prefetched, and for quick ones the number doubles 
 
 from collections import deque
 
-from jobkit_core.stores.contract import PAGE
-
 _SHORTEST_WINDOW, _LONGEST_WINDOW = 0.1, 2.0
-_MOST_JOBS = 3 * PAGE
+_MOST_BATCHES = 3
 _MOST_CHARACTERS = 1_500_000  # each may take 4 bytes, in the job and again in its record
 
 
 class Prefetch:
-    def __init__(self, concurrency: int) -> None:
+    def __init__(self, concurrency: int, longest_batch: int) -> None:
         self._concurrency = concurrency
         self._finished: deque[tuple[float, int]] = deque()
         self._last_total = 0
         self._recent = 0
-        self._most = _MOST_JOBS
+        self._most = self._most_if_small = _MOST_BATCHES * longest_batch
         self.window = _SHORTEST_WINDOW
 
     @property
@@ -31,7 +29,7 @@ class Prefetch:
         self.window = min(_LONGEST_WINDOW, max(_SHORTEST_WINDOW, 2 * seconds))
 
     def saw(self, jobs: int, characters: int) -> None:
-        self._most = min(_MOST_JOBS, _MOST_CHARACTERS * jobs // max(1, characters))
+        self._most = min(self._most_if_small, _MOST_CHARACTERS * jobs // max(1, characters))
 
     def size(self, now: float, total_finished: int) -> int:
         if (more := total_finished - self._last_total) > 0:

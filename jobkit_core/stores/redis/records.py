@@ -6,16 +6,13 @@ worked out here. A body is a JSON array of the other fields.
 """
 
 from collections.abc import Sequence
-from operator import attrgetter
 
 from pydantic_core import from_json, to_json
 
-from jobkit_core.model.job import ENQUEUED, FIELDS, PROCESSING, UPDATE_FIELDS, Job, update_values
+from jobkit_core.model.job import ENQUEUED, PROCESSING, Job, fixed_values, update_values
 from jobkit_core.stores.contract import Claim
 from jobkit_core.stores.query import Query
 from jobkit_core.stores.redis.indexes import places_for_life, places_now_and_once_claimed, what_places
-
-_body = attrgetter(*FIELDS[len(UPDATE_FIELDS) :])
 
 
 def _id_and_record(job: Job, version: int) -> bytes:
@@ -31,7 +28,7 @@ def _id_and_record(job: Job, version: int) -> bytes:
 def to_insert(jobs: Sequence[Job]) -> bytes:
     lines: list[bytes] = []
     for job in jobs:
-        lines += (_id_and_record(job, job.version), to_json(_body(job)), places_for_life(job))
+        lines += (_id_and_record(job, job.version), to_json(fixed_values(job)), places_for_life(job))
     return b"\n".join(lines)
 
 

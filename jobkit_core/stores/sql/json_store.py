@@ -9,10 +9,10 @@ from functools import cached_property, lru_cache
 from itertools import starmap
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from pydantic_core import from_json, to_json
+from pydantic_core import to_json
 from sqlalchemy import Column, Connection, Table, TextClause, text
 
-from jobkit_core.model.job import FIELDS, UPDATE_FIELDS, Job, all_values
+from jobkit_core.model.job import FIELDS, PROCESSING, UPDATE_FIELDS, Job, all_values
 from jobkit_core.stores.contract import PAUSED_QUEUE, Claim, Entry, Head, claim_order
 from jobkit_core.stores.sql.packing import NULL, SAME, VARIES, batches, pack
 from jobkit_core.stores.sql.store import SqlStore, links_of
@@ -21,6 +21,7 @@ from jobkit_core.stores.sql.tables import name_in_text
 T = TypeVar("T")
 
 _BATCH_CHARACTERS = 8_000_000  # far below the largest JSON value a database takes (256 MB on PostgreSQL)
+_TOLD_BY_THE_CLAIM = ("state", "queue", "started_at", "owner", "token")
 
 
 class Rows(Protocol):
@@ -83,7 +84,7 @@ class JsonSqlStore(SqlStore):
 
     @abstractmethod
     def _claim(self, run: Run, claimable: str, parameters: dict[str, Any]) -> Sequence[Sequence[Any]]:
-        """`claimable` selects the rows, from WHERE to LIMIT."""
+        """`claimable` selects the rows, from WHERE to LIMIT. Returns their `_claimed_columns`."""
 
     @abstractmethod
     def _update(self, run: Run, jobs: Sequence[Job]) -> set[str]: ...
@@ -97,8 +98,7 @@ class JsonSqlStore(SqlStore):
     def insert(self, jobs: Sequence[Job]) -> str | None:
         first = jobs[0]
         if len(jobs) == 1 and not (first.parents or first.has_key):  # the commonest call needs none of the steps below
-            statement, parameters = self._packed(JsonSqlStore._insert_sql, [all_values(first)])
-            self._write(lambda run: run(statement, parameters), announcing=jobs)
+            self._insert_one(first)
             return None
         parts = list(batches(jobs, _BATCH_CHARACTERS))
         atomic = len(parts) > 1 or any(job.parents for job in jobs) or (len(jobs) > 1 and first.has_key)
@@ -143,12 +143,19 @@ class JsonSqlStore(SqlStore):
 
         return self._write(swap) if entries else set()
 
+    def _insert_one(self, job: Job) -> None:
+        statement, parameters = self._packed(JsonSqlStore._insert_sql, [all_values(job)])
+        self._write(lambda run: run(statement, parameters), announcing=[job])
+
     def _heads(self, parameters: dict[str, Any]) -> list[Head]:
         return [Head(*row) for row in self._write(lambda run: run(self._heads_sql, parameters).fetchall())]
 
     def _claim_where(self, claimable: str, claim: Claim, **more: object) -> list[Job]:
         parameters = {**claim._asdict(), **more, "rows": to_json([[name] for name in claim.skip_names]).decode()}
         jobs = list(starmap(Job, self._write(lambda run: self._claim(run, claimable, parameters))))
+        for job in jobs:
+            job.state, job.queue = PROCESSING, claim.queue
+            job.started_at, job.owner, job.token = claim.now, claim.owner, claim.token
         jobs.sort(key=claim_order)
         return jobs
 
@@ -194,8 +201,9 @@ class JsonSqlStore(SqlStore):
         return self._name(self._tables.jobs)
 
     @cached_property
-    def _columns(self) -> str:
-        return ", ".join(f"j.{field}" for field in FIELDS)
+    def _claimed_columns(self) -> str:
+        """Without those that the claim itself tells."""
+        return ", ".join("NULL" if field in _TOLD_BY_THE_CLAIM else f"j.{field}" for field in FIELDS)
 
     @cached_property
     def _claimable(self) -> str:
@@ -222,9 +230,9 @@ class JsonSqlStore(SqlStore):
         rows = self._unpacked(self._tables.jobs, UPDATE_FIELDS[: len(shape)], shape)
         return rows, f"j.id = {rows.values[0]} AND j.version = {rows.values[1]}"
 
-    def _assignments(self, rows: Unpacked) -> str:
+    def _assignments(self, rows: Unpacked, version: str = "j.version + 1") -> str:
         changes = (f"{name} = {value}" for name, value in zip(UPDATE_FIELDS[2:], rows.values[2:], strict=True))
-        return ", ".join(("version = j.version + 1", *changes))
+        return ", ".join((f"version = {version}", *changes))
 
     def _insert_into(self, table: Table, shape: str) -> str:
         rows = self._unpacked(table, table.c.keys(), shape)
@@ -270,8 +278,3 @@ class JsonSqlStore(SqlStore):
 
 def versions(jobs: Sequence[Job]) -> list[tuple[str, int]]:
     return [(job.id, job.version) for job in jobs]
-
-
-def json_value(rows: Rows) -> list[Any]:
-    """The JSON array that a statement returned as its only value."""
-    return list(from_json(rows.fetchall()[0][0]))

@@ -16,12 +16,12 @@ import psycopg
 from sqlalchemy import Column, Connection, event, func, select, text
 
 from jobkit_core.model.errors import ConfigurationError
-from jobkit_core.model.job import ENQUEUED, Job, update_values
+from jobkit_core.model.job import ENQUEUED, FIELDS, Job, update_values
 from jobkit_core.settings import Settings
-from jobkit_core.stores.contract import Claim, Entry, Head
+from jobkit_core.stores.contract import PAGE, Claim, Entry, Head
 from jobkit_core.stores.formats import prepare
 from jobkit_core.stores.patience import Fault
-from jobkit_core.stores.sql.json_store import JsonSqlStore, Rows, Run, json_value, run_on, versions
+from jobkit_core.stores.sql.json_store import JsonSqlStore, Run, run_on, versions
 from jobkit_core.stores.sql.layout import SqlLayout
 from jobkit_core.stores.sql.postgres_connections import PostgresConnections, describe, diagnose
 from jobkit_core.stores.sql.postgres_floor import NO_FLOOR, Floor
@@ -34,6 +34,7 @@ T = TypeVar("T")
 _NOTIFY_INTERVAL = 0.005
 _LOOK_AGAIN = (0.006, 0.02, 0.1)
 _NOTIFY = "SELECT pg_notify(:channel, '')"
+_COLUMNS = ", ".join(FIELDS)
 _state = attrgetter("state")
 _ANNOUNCES = "jobkit_announces"
 _RISKS = {
@@ -48,6 +49,7 @@ _IDENTITY = text(
 
 
 class PostgresStore(JsonSqlStore):
+    longest_batch = 2 * PAGE
     _ELEMENTS = "jsonb_array_elements(CAST(CAST(:rows AS text) AS jsonb)) AS e"
     _SHARE_LOCK = "FOR SHARE"
     _ENQUEUED = "state = 'enqueued' AND run_at >= :floor"
@@ -75,7 +77,7 @@ class PostgresStore(JsonSqlStore):
         """Lookups by key are frequent and have one good plan, so they use the prepared connections."""
 
         def get(run: Run) -> Sequence[Any]:
-            statement = f"SELECT {self._columns} FROM {self._jobs_name} j WHERE id = ANY(CAST(:ids AS text[]))"
+            statement = f"SELECT {_COLUMNS} FROM {self._jobs_name} WHERE id = ANY(CAST(:ids AS text[]))"
             return run(statement, {"ids": list(ids)}).fetchall()
 
         return list(starmap(Job, self._write(get))) if ids else []
@@ -203,15 +205,15 @@ class PostgresStore(JsonSqlStore):
     def _claim(self, run: Run, claimable: str, parameters: dict[str, Any]) -> Sequence[Sequence[Any]]:
         statement = (
             f"UPDATE {self._jobs_name} j SET {self._CLAIMED} WHERE ctid = ANY(ARRAY(SELECT ctid "
-            f"FROM {self._jobs_name} {claimable} FOR UPDATE SKIP LOCKED)) RETURNING {self._columns}"
+            f"FROM {self._jobs_name} {claimable} FOR UPDATE SKIP LOCKED)) RETURNING {self._claimed_columns}"
         )
         return run(statement, parameters).fetchall()
 
     def _update(self, run: Run, jobs: Sequence[Job]) -> set[str]:
-        return _lost(jobs, self._run(run, PostgresStore._update_sql, map(update_values, jobs)))
+        return _lost(run, jobs, *self._packed(PostgresStore._update_sql, map(update_values, jobs)))
 
     def _delete(self, run: Run, jobs: Sequence[Job]) -> set[str]:
-        return _lost(jobs, self._run(run, PostgresStore._delete_sql, versions(jobs)))
+        return _lost(run, jobs, *self._packed(PostgresStore._delete_sql, versions(jobs)))
 
     @cached_property
     def _claimable_alone(self) -> str:
@@ -227,7 +229,7 @@ class PostgresStore(JsonSqlStore):
         held = f"LATERAL (SELECT ctid FROM {self._jobs_name} j WHERE {unchanged} FOR UPDATE SKIP LOCKED) AS held"
         return (
             f"WITH won AS ({write} {', '.join([*rows.sources, held])} WHERE j.ctid = held.ctid RETURNING j.id) "
-            "SELECT CAST(coalesce(json_agg(id), '[]') AS text) FROM won"
+            "SELECT CASE WHEN (SELECT count(*) FROM won) < :given THEN ARRAY(SELECT id FROM won) END"
         )
 
     def _update_sql(self, shape: str) -> str:
@@ -274,6 +276,7 @@ def _lock(connection: Connection) -> Iterator[None]:
     yield
 
 
-def _lost(jobs: Sequence[Job], rows: Rows) -> set[str]:
-    won = json_value(rows)
-    return set() if len(won) == len(jobs) else {job.id for job in jobs}.difference(won)
+def _lost(run: Run, jobs: Sequence[Job], statement: str, parameters: dict[str, Any]) -> set[str]:
+    """The statement lists the winners only if some job lost."""
+    won = run(statement, {**parameters, "given": len(jobs)}).fetchall()[0][0]
+    return set() if won is None else {job.id for job in jobs}.difference(won)

@@ -5,6 +5,7 @@ busy handler. So statements return many rows as one JSON value.
 """
 
 import os
+import re
 import sqlite3
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -19,13 +20,14 @@ from sqlalchemy import Connection, Select, event, func, select
 from sqlalchemy.exc import DataError
 
 from jobkit_core.model.errors import ConfigurationError
-from jobkit_core.model.job import Job, update_values
+from jobkit_core.model.job import Job, all_values, update_values
 from jobkit_core.settings import Settings
 from jobkit_core.stores.contract import Joined
 from jobkit_core.stores.formats import missing_schema, prepare
 from jobkit_core.stores.patience import Fault
-from jobkit_core.stores.sql.json_store import JsonSqlStore, Run, json_value, versions
+from jobkit_core.stores.sql.json_store import JsonSqlStore, Rows, Run, versions
 from jobkit_core.stores.sql.layout import SqlLayout
+from jobkit_core.stores.sql.packing import pack_one
 from jobkit_core.stores.sql.sqlite_connections import SqliteConnections, diagnose
 from jobkit_core.stores.sql.store import parse_url
 from jobkit_core.stores.sql.tables import NOT_ENQUEUED
@@ -70,17 +72,15 @@ class SqliteStore(JsonSqlStore):
     def update(self, jobs: Sequence[Job]) -> set[str]:
         if len(jobs) == 1:
             return self._write(lambda run: self._update(run, jobs))
-        packed = self._packed(SqliteStore._update_sql, map(update_values, jobs))
-
-        def all_or_none(run: Run) -> bool:
-            if not (won := run(*packed).rowcount == len(jobs)):
-                run("ROLLBACK", {})
-            return won
-
         # Losers are rare, and finding out who they are takes a pass of its own.
-        if self._write(all_or_none, atomic=True):
+        try:
+            written = self._write(lambda run: self._run(run, SqliteStore._all_or_none_sql, map(update_values, jobs)))
+        except sqlite3.IntegrityError:
+            return self._write(lambda run: self._update(run, jobs), atomic=True)
+        if written.rowcount == len(jobs):
             return set()
-        return self._write(lambda run: self._update(run, jobs), atomic=True)
+        ids = {job.id for job in jobs}
+        return ids.difference(job.id for job in self.get(ids))
 
     def listen(self, wake: Callable[[], None], stop: Event) -> None:
         self._call(lambda: None)
@@ -134,6 +134,10 @@ class SqliteStore(JsonSqlStore):
     def _write(self, work: Callable[[Run], T], *, atomic: bool = False, announcing: Sequence[Job] = ()) -> T:
         return self._call(partial(self._connections.write, work, atomic))
 
+    def _insert_one(self, job: Job) -> None:
+        shape, _, values = pack_one(all_values(job))
+        self._call(partial(self._connections.run, self._statement(SqliteStore._insert_one_sql, shape), (*values,)))
+
     def _for_rows(self, statement: Select[Any]) -> Select[Any]:
         return select(func.json_group_array(func.json_array(*statement.subquery().c)))
 
@@ -154,7 +158,7 @@ class SqliteStore(JsonSqlStore):
         if not run(f"UPDATE {self._jobs_name} AS j SET {self._CLAIMED} WHERE rowid IN ({rows})", parameters).rowcount:
             return []
         self._claimed_at = time.monotonic()
-        return json_value(run(self._claimed_sql, parameters))
+        return _json_value(run(self._claimed_sql, parameters))
 
     def _update(self, run: Run, jobs: Sequence[Job]) -> set[str]:
         lost = self._changed(run, jobs) if len(jobs) > 1 else {jobs[0].id}
@@ -167,7 +171,7 @@ class SqliteStore(JsonSqlStore):
         return lost
 
     def _changed(self, run: Run, jobs: Sequence[Job]) -> set[str]:
-        return set(json_value(self._run(run, SqliteStore._changed_sql, versions(jobs))))
+        return set(_json_value(self._run(run, SqliteStore._changed_sql, versions(jobs))))
 
     @cached_property
     def _ready(self) -> str:
@@ -176,9 +180,13 @@ class SqliteStore(JsonSqlStore):
     @cached_property
     def _claimed_sql(self) -> str:
         return (
-            f"SELECT json_group_array(json_array({self._columns})) FROM {self._jobs_name} AS j "
+            f"SELECT json_group_array(json_array({self._claimed_columns})) FROM {self._jobs_name} AS j "
             f"WHERE state = 'processing' AND {NOT_ENQUEUED} AND token = :token AND queue = :queue"
         )
+
+    def _insert_one_sql(self, shape: str) -> str:
+        """The driver binds by position in less time than by name."""
+        return re.sub(r":p\d+", "?", self._insert_sql(shape))
 
     def _changed_sql(self, shape: str) -> str:
         rows, unchanged = self._job_rows(shape)
@@ -190,6 +198,12 @@ class SqliteStore(JsonSqlStore):
     def _update_sql(self, shape: str) -> str:
         rows, unchanged = self._job_rows(shape)
         return f"UPDATE {self._jobs_name} AS j SET {self._assignments(rows)} {rows.from_clause} WHERE {unchanged}"
+
+    def _all_or_none_sql(self, shape: str) -> str:
+        """A job that has changed gets a NULL version, which undoes the statement. A deleted one is passed over."""
+        rows, _ = self._job_rows(shape)
+        assignments = self._assignments(rows, f"CASE j.version WHEN {rows.values[1]} THEN j.version + 1 END")
+        return f"UPDATE {self._jobs_name} AS j SET {assignments} {rows.from_clause} WHERE j.id = {rows.values[0]}"
 
     def _delete_sql(self, shape: str) -> str:
         rows, unchanged = self._job_rows(shape)
@@ -210,6 +224,11 @@ class SqliteStore(JsonSqlStore):
             f"UNION ALL SELECT {head_after('j.queue')} FROM {heads}) "
             f"SELECT queue, priority, run_at FROM {heads} WHERE {self._not_paused}"
         )
+
+
+def _json_value(rows: Rows) -> list[Any]:
+    """The JSON array that a statement returned as its only value."""
+    return list(from_json(rows.fetchall()[0][0]))
 
 
 @contextmanager

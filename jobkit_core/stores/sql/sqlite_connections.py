@@ -21,8 +21,9 @@ T = TypeVar("T")
 
 # SQLite's own wait for a lock backs off to 100 ms, and would lose every race to a busy writer.
 _LOCK_WAIT = 0.005
-_LOG_BYTES = 3_500_000  # below the size at which the app's own connections would checkpoint
-_LOG_INTERVAL = 0.001  # commits past the limit make the file grow, which is slower to sync
+_LOG_BYTES = 3_800_000  # below the size at which the app's own connections would checkpoint
+_LOG_INTERVAL = 0.005
+_MOST_WRITES = 250  # that many small ones stay within those bytes. A file that has to grow is slower to sync
 _SETTINGS = (
     "synchronous = FULL",
     "fullfsync = ON",  # on macOS a plain sync stops at the disk's cache
@@ -45,6 +46,7 @@ class SqliteConnections:
         self._path = path
         self._log = f"{path.resolve()}-wal"
         self._look_at_log = 0.0
+        self._writes = 0  # since the last checkpoint
         self._patience = patience
         self.reads = create_engine(
             "sqlite://", creator=lambda: self._connect(), poolclass=QueuePool, max_overflow=-1, hide_parameters=True
@@ -61,7 +63,7 @@ class SqliteConnections:
     def write(self, work: Callable[[Run], T], atomic: bool) -> T:
         """Unless it is atomic, the work holds the writer only for each statement, and not while it packs rows."""
         if not atomic:
-            return work(self._run_alone)
+            return work(self.run)
         writer = self._take_writer()
         try:
             writer.execute("BEGIN IMMEDIATE")
@@ -112,7 +114,8 @@ class SqliteConnections:
         self._reading.release()
         self._writing.release()
 
-    def _run_alone(self, statement: str, parameters: dict[str, Any]) -> Rows:
+    def run(self, statement: str, parameters: dict[str, Any] | tuple[Any, ...]) -> Rows:
+        """A statement that commits by itself."""
         writer = self._take_writer()
         try:
             cursor = writer.execute(statement, parameters)
@@ -127,11 +130,13 @@ class SqliteConnections:
 
         Before 3.51.3, one that races with another connection's restart of the log can lose commits.
         """
-        if (now := time.monotonic()) < self._look_at_log:
+        self._writes += 1
+        if (now := time.monotonic()) < self._look_at_log and self._writes < _MOST_WRITES:
             return
         self._look_at_log = now + _LOG_INTERVAL
         with suppress(OSError, sqlite3.Error, DBAPIError):  # the write has landed, and the next one tries again
-            if os.path.getsize(self._log) > _LOG_BYTES:
+            if self._writes >= _MOST_WRITES or os.path.getsize(self._log) > _LOG_BYTES:
+                self._writes = 0
                 writer.execute("BEGIN IMMEDIATE")
                 with writer:
                     self.read(lambda connection: connection.exec_driver_sql("PRAGMA wal_checkpoint(PASSIVE)").all())

@@ -144,7 +144,12 @@ class Tables:
             return []
         # Claims walk past dead index entries, so vacuum by their number and not by their share.
         options = "autovacuum_vacuum_scale_factor = 0.01, autovacuum_vacuum_threshold = 10000"
-        return [text(f"ALTER TABLE {name_in_text(self.jobs, dialect)} SET ({options})")]
+        # The first claims of a backlog would otherwise split every page of the primary key, as each adds an entry.
+        key = name_in_text(Table(f"{self.jobs.name}_pkey", MetaData(self.metadata.schema)), dialect)
+        return [
+            text(f"ALTER TABLE {name_in_text(self.jobs, dialect)} SET ({options})"),
+            text(f"ALTER INDEX IF EXISTS {key} SET (fillfactor = 45)"),
+        ]
 
     def _only(self, name: str, column: Column[Any], where: str) -> Column[Any]:
         """MySQL has no partial indexes. It indexes a copy that is NULL, and so never changes, for other jobs."""

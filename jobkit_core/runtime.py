@@ -100,7 +100,7 @@ class Runtime:
                 return False
             self.plans.prepare()
             workers = (self._completed(each, EMBEDDED_CONCURRENCY) for each in self.settings.workers)
-            self._embedded = [Crew(self.backend, self.plans, each) for each in workers]
+            self._embedded = [Crew(self.backend, self.plans, each, embedded=True) for each in workers]
             for crew in self._embedded:
                 crew.start()
         return True

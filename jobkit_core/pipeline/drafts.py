@@ -127,7 +127,8 @@ class Draft:
 
     @classmethod
     def of(cls, definition: Definition, record: object, terms: Terms) -> "Draft":
-        return cls(ids.new_id(), definition, record, *definition.codec.encode(record), terms)
+        args, payload = definition.codec.encode(record)
+        return cls(ids.new_id(), definition, record, args, payload, terms)
 
     @property
     def queue(self) -> str:

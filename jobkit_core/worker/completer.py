@@ -21,9 +21,10 @@ _MOST_TIME_FLUSHING = 0.02  # as a share; thousands of busy tenants make a flush
 class Completer:
     """It takes whatever is waiting, so a busy worker writes large batches and an idle one adds no delay."""
 
-    def __init__(self, backend: Backend, lease: Lease) -> None:
+    def __init__(self, backend: Backend, lease: Lease, longest_batch: int) -> None:
         self._backend = backend
         self._lease = lease
+        self._longest_batch = longest_batch
         self._ended: SimpleQueue[Attempt | None] = SimpleQueue()
         self._follow_ups: Queue[Stored | None] = Queue(4)  # observers are users' code, so they get their own thread
         self._closed = False
@@ -66,14 +67,14 @@ class Completer:
 
     def _waiting(self, timeout: float | None) -> list[Attempt]:
         attempts = []
-        characters, most = 0, self._backend.store.longest_batch
+        characters = 0
         try:
             attempt = self._ended.get(timeout=timeout)
             while attempt:
                 attempts.append(attempt)
                 if attempt.result is not None and attempt.outcome:
                     characters += len(attempt.outcome.result or "")
-                if len(attempts) == most or characters > _MOST_RESULT_CHARACTERS:
+                if len(attempts) == self._longest_batch or characters > _MOST_RESULT_CHARACTERS:
                     break
                 attempt = self._ended.get_nowait()
         except Empty:

@@ -31,10 +31,20 @@ log = logging.getLogger("jobkit")
 _TIME_TO_NOTICE = 1.0  # for attempts to return once the grace is over
 _TIME_TO_WIND_DOWN = 1.0
 _GLANCE = 0.002
+_EMBEDDED_BATCH = 500  # requests wait while a batch is packed or unpacked
 
 
 class Crew:
-    def __init__(self, backend: Backend, plans: Plans, settings: WorkerSettings, most_jobs: int | None = None) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        plans: Plans,
+        settings: WorkerSettings,
+        most_jobs: int | None = None,
+        *,
+        embedded: bool = False,
+    ) -> None:
+        batch = _EMBEDDED_BATCH if embedded else backend.store.longest_batch
         queues, size = settings.queues, settings.concurrency or 1
         self._backend = backend
         self._pid = os.getpid()
@@ -42,10 +52,10 @@ class Crew:
         claimer = self._claimer = RationedClaimer(backend, plans, lease, queues, most_jobs)
         self._lease = lease
         lease.on_joining = self._announce
-        self._completer = Completer(backend, lease)
+        self._completer = Completer(backend, lease, batch)
         performer = Performer(backend, lease.check_soon)
         self._lanes = Lanes(backend, performer, size, self._completer.add, lambda: self._fetcher.routine.wake())
-        self._fetcher: Fetcher = Fetcher(backend, claimer, self._lanes, lease, self._completer.add)
+        self._fetcher: Fetcher = Fetcher(backend, claimer, self._lanes, lease, self._completer.add, batch)
         self._timers = Timers(backend)
         self._routines = [self._timers.routine, Chores(backend, lease, claimer).routine, self._fetcher.routine]
         self._listener = Routine("listener", self._listen)

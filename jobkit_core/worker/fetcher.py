@@ -30,14 +30,15 @@ class Fetcher:
         lanes: Lanes,
         lease: Lease,
         on_ended: Callable[[Attempt], None],
+        longest_batch: int,
     ) -> None:
         self._poll_interval = backend.settings.poll_interval
         self._claimer = claimer
         self._lanes = lanes
         self._lease = lease
         self._on_ended = on_ended
-        self._longest_batch = backend.store.longest_batch
-        self._prefetch = Prefetch(lanes.size, self._longest_batch)
+        self._longest_batch = longest_batch
+        self._prefetch = Prefetch(lanes.size, longest_batch)
         self._offered = 0
         self._offers: deque[tuple[float, int]] = deque()  # when, and how many had been offered by then
         self._look_at = 0.0

@@ -4,6 +4,8 @@ import logging
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 
 from jobkit_core.model.errors import JobKitError
 from jobkit_core.pipeline.threads import start_thread
@@ -47,7 +49,7 @@ class Routine:
     def __init__(self, activity: str, step: Callable[[], float]) -> None:
         self._activity = activity
         self._step = step
-        self._woken = threading.Event()
+        self._calls: SimpleQueue[None] = SimpleQueue()  # lighter than an event, and an idle worker's jobs wait on it
         self._thread: threading.Thread | None = None
         self.stopping = threading.Event()
 
@@ -55,12 +57,12 @@ class Routine:
         self._thread = start_thread(self._activity, self._run)
 
     def wake(self) -> None:
-        if not self._woken.is_set():
-            self._woken.set()
+        if self._calls.empty():
+            self._calls.put(None)
 
     def stop(self) -> None:
         self.stopping.set()
-        self._woken.set()
+        self._calls.put(None)
 
     def join(self, deadline: float) -> None:
         if self._thread:
@@ -69,7 +71,8 @@ class Routine:
     def _run(self) -> None:
         trouble = Trouble(self._activity)
         while True:
-            self._woken.clear()
+            while not self._calls.empty():
+                self._calls.get()
             if self.stopping.is_set():
                 return
             try:
@@ -79,4 +82,5 @@ class Routine:
                 continue
             trouble.passed()
             if pause > 0:
-                self._woken.wait(pause)
+                with suppress(Empty):
+                    self._calls.get(timeout=pause)

@@ -117,8 +117,8 @@ class RedisStore(DurableStore):
             connection = subscription.connection  # `get_message` would add a tenth of a millisecond to each wake-up
             while not stop.is_set():
                 if connection.can_read(0.25):
-                    connection.read_response()
                     wake()
+                    connection.read_response()
 
     def review(self) -> list[tuple[str, str]]:
         if self._call(lambda: self._connection.client.info("persistence")).get("aof_enabled"):

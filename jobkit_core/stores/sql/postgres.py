@@ -21,7 +21,7 @@ from jobkit_core.settings import Settings
 from jobkit_core.stores.contract import PAGE, Claim, Entry, Head
 from jobkit_core.stores.formats import prepare
 from jobkit_core.stores.patience import Fault
-from jobkit_core.stores.sql.json_store import JsonSqlStore, Run, run_on, versions
+from jobkit_core.stores.sql.json_store import JsonSqlStore, Run, versions
 from jobkit_core.stores.sql.layout import SqlLayout
 from jobkit_core.stores.sql.postgres_connections import PostgresConnections, describe, diagnose
 from jobkit_core.stores.sql.postgres_floor import NO_FLOOR, Floor
@@ -33,7 +33,6 @@ T = TypeVar("T")
 # up for those that were left out by looking again after each of these pauses.
 _NOTIFY_INTERVAL = 0.005
 _LOOK_AGAIN = (0.006, 0.02, 0.1)
-_NOTIFY = "SELECT pg_notify(:channel, '')"
 _COLUMNS = ", ".join(FIELDS)
 _state = attrgetter("state")
 _ANNOUNCES = "jobkit_announces"
@@ -172,28 +171,26 @@ class PostgresStore(JsonSqlStore):
             return work(connection)
 
     def _write(self, work: Callable[[Run], T], *, atomic: bool = False, announcing: Sequence[Job] = ()) -> T:
-        def work_and_announce(run: Run) -> T:
-            answer = work(run)
-            if ENQUEUED in map(_state, announcing):
-                self._floor.lower_for(announcing)
-                self._announce(run)
-            return answer
+        is_due = ENQUEUED in map(_state, announcing)
+        answer = self._call(partial(self._connections.write, work, atomic, self._notification if is_due else None))
+        if is_due:
+            self._floor.lower_for(announcing)
+        return answer
 
-        return self._call(partial(self._connections.write, work_and_announce, atomic))
-
-    def _announce(self, run: Run) -> None:
+    def _notification(self) -> str | None:
         now = time.monotonic()
-        if self._settings.notify and now - self._announced_at >= _NOTIFY_INTERVAL:
-            self._announced_at = now
-            run(_NOTIFY, {"channel": self._channel})
+        if not self._settings.notify or now - self._announced_at < _NOTIFY_INTERVAL:
+            return None
+        self._announced_at = now
+        return f"NOTIFY {self._channel}"
 
     def _announce_at_commit(self, connection: Connection) -> None:
         event.listen(connection, "commit", self._before_commit)
         connection.info[_ANNOUNCES] = True
 
     def _before_commit(self, connection: Connection) -> None:
-        if connection.info.pop(_ANNOUNCES, False):
-            self._announce(run_on(connection))
+        if connection.info.pop(_ANNOUNCES, False) and (notification := self._notification()):
+            connection.exec_driver_sql(notification)
 
     def _element(self, position: int) -> str:
         return f"(e.value ->> {position})"

@@ -3,10 +3,12 @@
 import math
 import time
 from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from functools import cached_property, lru_cache, partial
 from typing import Any, Self, TypeVar
 
 import psycopg
+from psycopg import generators
 from psycopg.pq import TransactionStatus
 from sqlalchemy import URL, Engine, create_engine, text
 from sqlalchemy.dialects.postgresql.psycopg import PGDialect_psycopg
@@ -32,6 +34,7 @@ _INDEX_PLANS_ONLY = (
     "SELECT set_config(name, 'lz4', false) FROM pg_settings "
     "WHERE name = 'default_toast_compression' AND 'lz4' = ANY(enumvals)"
 )
+_NO_TRANSACTION = nullcontext()
 _OLDEST = 12  # for plan_cache_mode
 _ENCODINGS = ("UTF8", "SQL_ASCII")  # the second stores bytes as they come
 _FIXES = {
@@ -51,6 +54,7 @@ _OPTIONS_OF_OTHER_DRIVERS = (
 class _Connection(psycopg.Connection[Any]):
     patience: Patience | None = None
     pooled = False
+    _was_told = False
 
     @classmethod
     def _connect_attempt(cls, conninfo: str = "", **options: Any) -> Self:
@@ -62,6 +66,24 @@ class _Connection(psycopg.Connection[Any]):
     def run(self, statement: str, values: dict[str, Any]) -> Rows:
         """The rows are good until the next call."""
         return self._cursor.execute(_pyformat(statement), values)
+
+    def tell(self, statement: str) -> None:
+        """Sends it, and leaves the answer for `skip_answer`. A broken connection shows at its next use."""
+        with suppress(psycopg.OperationalError):
+            self.pgconn.send_query(statement.encode())
+            self._was_told = True
+
+    def is_still_answering(self) -> bool:
+        if self._was_told:
+            with suppress(psycopg.OperationalError):
+                self.pgconn.consume_input()
+                return bool(self.pgconn.is_busy())
+        return False
+
+    def skip_answer(self) -> None:
+        if self._was_told:
+            self._was_told = False
+            self.wait(generators.execute(self.pgconn))
 
     @cached_property
     def _cursor(self) -> psycopg.Cursor[Any]:
@@ -93,20 +115,26 @@ class PostgresConnections:
         self._writes = IdleConnections(partial(self._connect, _INDEX_PLANS_ONLY, prepare=True), _Connection.close)
         reset_after_fork(self)
 
-    def write(self, work: Callable[[Run], T], atomic: bool) -> T:
-        """Straight on the driver, as SQLAlchemy's share of a single insert would be a third of its time."""
-        connection = self._writes.take()
+    def write(self, work: Callable[[Run], T], atomic: bool, afterword: Callable[[], str | None] | None) -> T:
+        """Straight on the driver, as SQLAlchemy's share of a single insert would be a third of its time.
+
+        `afterword` may give a statement that follows the commit. Nobody waits for it, or hears if it fails.
+        """
+        connection = self._take()
         try:
-            if not atomic:
-                return work(connection.run)
-            with connection.transaction():
-                return work(connection.run)
-        except psycopg.errors.ReadOnlySqlTransaction:
-            connection.close()  # a new connection may reach the new primary
-            raise
-        finally:
-            is_sound = connection.pgconn.transaction_status == TransactionStatus.IDLE
+            connection.skip_answer()
+            with connection.transaction() if atomic else _NO_TRANSACTION:
+                answer = work(connection.run)
+        except BaseException as error:
+            is_idle = connection.pgconn.transaction_status == TransactionStatus.IDLE
+            # After a failover, a new connection may reach the new primary.
+            is_sound = is_idle and not isinstance(error, psycopg.errors.ReadOnlySqlTransaction)
             (self._writes.put if is_sound else self._writes.discard)(connection)
+            raise
+        if afterword and (statement := afterword()):
+            connection.tell(statement)
+        self._writes.put(connection)
+        return answer
 
     def listener(self) -> _Connection:
         return self._connect("", prepare=False)
@@ -117,6 +145,16 @@ class PostgresConnections:
 
     def after_fork(self) -> None:
         self.reads.dispose(close=False)
+
+    def _take(self) -> _Connection:
+        """A caller who writes again at once would otherwise wait for the last afterword."""
+        connection = self._writes.take()
+        if not connection.is_still_answering():
+            return connection
+        try:
+            return self._writes.take()
+        finally:
+            self._writes.put(connection)
 
     def _connect(self, session_settings: str, *, prepare: bool) -> _Connection:
         defaults = {

@@ -1,6 +1,7 @@
 """A contestant's worker processes."""
 
 import asyncio
+import gc
 import inspect
 import multiprocessing
 from contextlib import suppress
@@ -22,6 +23,7 @@ def run_to_end(result, new_loop):
 
 def _work(kind, url, mode, tally_path, imported):
     contestant, tally = kind(url, mode), Tally(tally_path)
+    gc.collect()  # or the collection that the imports made due would fall into a short drain
     imported.wait(_STARTS_WITHIN)
     run_to_end(contestant.work(tally.ran), contestant.new_loop)
 

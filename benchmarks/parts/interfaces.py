@@ -114,7 +114,7 @@ def _measure_steadiness(results, options, store):
         case(use.title, use.kind, use.mode, FRAMEWORK)
     case("a tenth of a million", Queue, "sync", STEADY, Workers)
     case("sleepers", running.Sleeping, "sync", SLEEPERS, partial(forked_workers, count=2))
-    results.measure([store, "alone", "idle"], waiting.start_and_idle, store, options.seconds(4))
+    results.measure([store, "alone", "idle"], waiting.start_and_idle, store, options.seconds(10))
     results.measure([store, "alone", "ticks"], waiting.tick_lateness, store, options.scaled(TICKS))
 
 

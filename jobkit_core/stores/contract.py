@@ -201,8 +201,12 @@ def pages(store: Store, query: Query, most: int = PAGE) -> Iterator[list[Job]]:
             yield page
             if len(page) < size:
                 break
-            fitting = _PAGE_CHARACTERS * size // sum(job.characters for job in page)
-            rest, size = replace(rest, after=page[-1].id), max(1, min(fitting, most))
+            rest, size = replace(rest, after=page[-1].id), page_size(page, most)
+
+
+def page_size(sample: Sequence[Job], most: int) -> int:
+    """How many jobs like these to read at once."""
+    return max(1, min(most, _PAGE_CHARACTERS * len(sample) // sum(job.characters for job in sample)))
 
 
 def claim_order(job: Job) -> tuple[int, int, str]:

@@ -4,6 +4,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
+from sys import getsizeof
 
 from jobkit_core.client.backend import Backend
 from jobkit_core.model.transitions import CRASHES_TO_RUN_ALONE
@@ -106,7 +107,7 @@ class Fetcher:
             self._suspect, self._suspect_started = suspects[0], False
             return self.hand_back(attempt for attempt in attempts if attempt is not suspects[0])
         if attempts:
-            self._prefetch.saw(len(attempts), sum(len(each.job.payload or each.job.args) for each in attempts))
+            self._prefetch.saw(len(attempts), sum(getsizeof(each.job.payload or each.job.args) for each in attempts))
             self._offered += len(attempts)
             self._offers.append((time.monotonic(), self._offered))
             self._lanes.offer(attempts)

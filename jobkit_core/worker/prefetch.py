@@ -7,7 +7,7 @@ from collections import deque
 
 _SHORTEST_WINDOW, _LONGEST_WINDOW = 0.1, 2.0
 _MOST_BATCHES = 3
-_MOST_CHARACTERS = 1_500_000  # each may take 4 bytes, in the job and again in its record
+_MOST_BYTES = 3_200_000  # of stored text. Records and the drivers' buffers take several times that
 
 
 class Prefetch:
@@ -28,8 +28,8 @@ class Prefetch:
         """A window that is shorter than a claim is empty after each, and the number would never grow."""
         self.window = min(_LONGEST_WINDOW, max(_SHORTEST_WINDOW, 2 * seconds))
 
-    def saw(self, jobs: int, characters: int) -> None:
-        self._most = min(self._most_if_small, _MOST_CHARACTERS * jobs // max(1, characters))
+    def saw(self, jobs: int, size: int) -> None:
+        self._most = min(self._most_if_small, _MOST_BYTES * jobs // size)
 
     def size(self, now: float, total_finished: int) -> int:
         if (more := total_finished - self._last_total) > 0:

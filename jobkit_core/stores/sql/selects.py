@@ -66,7 +66,12 @@ class Selects:
                 Order.OLDEST: keys,
                 Order.DUE: [self._run_at(query)],
             }
-            return self._for_rows(_limited(self._matching(query).order_by(*order[query.order])))
+            ordered = self._matching(query).order_by(*order[query.order])
+            if self._tables.dialect == "postgresql" and query.order is not Order.NEWEST:
+                # If its statistics show fewer jobs than the limit, it sorts a whole new backlog for every page.
+                # A limit that it cannot see makes it walk the index.
+                return ordered.limit(select(bindparam("limit", type_=Integer)).scalar_subquery())
+            return self._for_rows(_limited(ordered))
 
         return self._bound("find", query, limit, build)
 

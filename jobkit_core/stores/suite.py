@@ -166,6 +166,12 @@ class StoreContract:
         expected = [replace(changed, version=2), replace(other, version=2), replace(stale, attempts=1, version=2)]
         assert store.find(Query(order=Order.OLDEST), 10) == expected
 
+    def test_a_deleted_job_loses_alone(self, store: Store) -> None:
+        kept, gone = sample_job(), sample_job()
+        store.insert([kept])
+        assert store.update([replace(kept, attempts=1), gone]) == {gone.id}
+        assert store.get([kept.id, gone.id]) == [replace(kept, attempts=1, version=2)]
+
     def test_an_update_moves_a_job_in_and_out_of_its_queue(self, store: Store) -> None:
         job = sample_job()
         store.insert([job])

@@ -3,6 +3,7 @@ from sqlalchemy import text
 from sqlalchemy.orm import Session
 
 from jobkit_core import ConfigurationError, StoreUnavailable
+from jobkit_core.stores.query import Order, Query
 from jobkit_core.stores.sql import postgres_floor
 from jobkit_core.stores.suite import sample_job
 from tests.support.kits import Task, eventually
@@ -94,3 +95,27 @@ def test_while_looks_are_slow_an_old_job_is_found_at_once_by_its_writer_and_soon
     late.heads()
     writer.insert([sample_job(queue="older", run_at=0)])
     eventually(lambda: len(late.heads()) == 3)
+
+
+@pytest.mark.parametrize(("state", "order"), [("scheduled", Order.DUE), ("succeeded", Order.OLDEST)])
+def test_a_page_of_a_backlog_that_the_statistics_have_missed_is_not_sorted(make_kit, engine, state, order):
+    store = make_kit().runtime.backend.store
+    store.insert([sample_job(state=state) for _ in range(20_000)])
+    statement, parameters = store._selects.find(Query(states=(state,), order=order), 2000)
+    sql = statement.params(parameters).compile(engine, compile_kwargs={"literal_binds": True})
+    with engine.connect() as connection:
+        plan = "\n".join(connection.exec_driver_sql(f"EXPLAIN {sql}").scalars())
+    assert ("Index Scan" in plan, "Sort" in plan) == (True, False)
+
+
+def test_a_caller_does_not_wait_for_the_wake_up_that_it_sends(make_kit, postgres, database, monkeypatch):
+    kit = make_kit()
+    monkeypatch.setattr(kit.runtime.backend.store, "_notification", iter(["SELECT pg_sleep(3600)", None]).__next__)
+    kit.jobs.enqueue(Task())
+    kit.jobs.enqueue(Task())
+    others = f"FROM pg_stat_activity WHERE datname = '{database}' AND application_name = 'jobkit'"
+    eventually(lambda: int(postgres.execute(f"SELECT count(*) {others} AND wait_event = 'PgSleep'")) == 1)
+    postgres.execute(f"SELECT pg_terminate_backend(pid) {others}")
+    monkeypatch.undo()
+    kit.jobs.enqueue(Task())
+    assert kit.drain() == 3

@@ -5,7 +5,6 @@ busy handler. So statements return many rows as one JSON value.
 """
 
 import os
-import re
 import sqlite3
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -20,14 +19,14 @@ from sqlalchemy import Connection, Select, event, func, select
 from sqlalchemy.exc import DataError
 
 from jobkit_core.model.errors import ConfigurationError
-from jobkit_core.model.job import Job, all_values, update_values
+from jobkit_core.model.job import FIELDS, Job, all_values, update_values
 from jobkit_core.settings import Settings
 from jobkit_core.stores.contract import Joined
 from jobkit_core.stores.formats import missing_schema, prepare
 from jobkit_core.stores.patience import Fault
 from jobkit_core.stores.sql.json_store import JsonSqlStore, Rows, Run, versions
 from jobkit_core.stores.sql.layout import SqlLayout
-from jobkit_core.stores.sql.packing import pack_one
+from jobkit_core.stores.sql.packing import NULL, pack_one
 from jobkit_core.stores.sql.sqlite_connections import SqliteConnections, diagnose
 from jobkit_core.stores.sql.store import parse_url
 from jobkit_core.stores.sql.tables import NOT_ENQUEUED
@@ -186,7 +185,8 @@ class SqliteStore(JsonSqlStore):
 
     def _insert_one_sql(self, shape: str) -> str:
         """The driver binds by position in less time than by name."""
-        return re.sub(r":p\d+", "?", self._insert_sql(shape))
+        marks = ", ".join("NULL" if mark == NULL else "?" for mark in shape)
+        return f"INSERT INTO {self._jobs_name} ({', '.join(FIELDS)}) VALUES ({marks}) ON CONFLICT DO NOTHING"
 
     def _changed_sql(self, shape: str) -> str:
         rows, unchanged = self._job_rows(shape)

@@ -30,7 +30,7 @@ def parse():
     add = parser.add_argument
     add("parts", nargs="*", metavar="part", help=f"any of {', '.join(PARTS)}; all by default")
     add("--stores", nargs="+", choices=list(TITLES), default=USUAL_STORES)
-    add("--runs", type=int, help="3 for the peers and 1 for the other parts by default")
+    add("--runs", type=int, help="5 for the peers and 1 for the other parts by default")
     add("--cases", default="", metavar="REGEX", help="only the cases whose name, as progress shows it, matches")
     add("--scale", type=float, default=1, help="multiplies every size; each scale has its own saved results")
     add("--peers-python", default=ROOT / ".venv-peers/bin/python", help="has benchmarks/peers.txt installed")

@@ -7,7 +7,7 @@ from benchmarks.results import number
 from benchmarks.servers import TITLES, empty_store
 from benchmarks.tables import FAILED, cell, ratio, table, times, verdict
 
-RUNS = 3
+RUNS = 5
 
 
 class Target(NamedTuple):

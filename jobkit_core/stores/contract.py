@@ -22,7 +22,7 @@ PAGE = 1000
 PAUSED_QUEUE = "paused-queue"
 
 _FIRST_PAGE = 50
-_PAGE_CHARACTERS = 2_000_000
+_PAGE_CHARACTERS = 1_000_000
 
 
 class Head(NamedTuple):

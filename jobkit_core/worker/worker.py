@@ -1,8 +1,8 @@
 """The worker that users hold."""
 
-import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, suppress
+from queue import Empty, SimpleQueue
 from typing import Self
 
 from jobkit_core.client.backend import Backend
@@ -30,6 +30,7 @@ class Worker:
         self._crew: Crew | None = None
         self._exit = ExitStack()
         self._stop_requests = 0
+        self._nudges: SimpleQueue[None] = SimpleQueue()  # unlike an event, it is safe in a signal handler
 
     def __enter__(self) -> Self:
         """Raises `ConfigurationError` for a handler that cannot be built, and `StoreUnavailable`."""
@@ -56,6 +57,7 @@ class Worker:
     def stop(self) -> None:
         """Makes `run` return. A second call ends the grace for running jobs. Safe from any thread."""
         self._stop_requests += 1
+        self._nudges.put(None)
 
     def run(self, burst: bool = False) -> None:
         """Blocks until SIGTERM, SIGINT or `stop()`; with `burst`, also until no job is due or running."""
@@ -63,4 +65,5 @@ class Worker:
             if self._crew is None:
                 stack.enter_context(self)
             while (crew := self._crew) and not self._stop_requests and not (burst and crew.has_run_out()):
-                time.sleep(0.01 if burst else 0.1)
+                with suppress(Empty):
+                    self._nudges.get(timeout=0.01 if burst else 0.5)

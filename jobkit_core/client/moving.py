@@ -77,7 +77,7 @@ def _copy(jobs: list[Job], target: Store) -> None:
     # A database without booleans reads one back as a number.
     for job in (replace(job, unsettled=bool(job.unsettled)) for job in jobs if job.id not in there):
         # A keyed job goes in alone. If its key is taken it goes without, as others may wait for it.
-        if not (job.unique_key or job.idempotency_key) or target.insert([job]):
+        if not job.has_key or target.insert([job]):
             plain.append(replace(job, unique_key=None, idempotency_key=None))
     if plain:
         target.insert(plain)

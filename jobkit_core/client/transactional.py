@@ -81,7 +81,7 @@ class _ThroughOutbox:
     pending: Pending
 
     def insert(self, jobs: Sequence[Job]) -> None:
-        if jobs[0].unique_key or jobs[0].idempotency_key:
+        if jobs[0].has_key:
             raise InvalidJob(
                 "unique_key and idempotency_key cannot go through the outbox, as only the store knows who holds a "
                 "key. Enqueue this job without session=, or keep the jobs in the session's database."

@@ -7,6 +7,7 @@ those that vary go into the JSON array. The others are one parameter each, or a 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import compress
+from operator import attrgetter
 from types import NoneType
 from typing import Any
 
@@ -20,12 +21,8 @@ _BATCH_ROWS = 5000
 _PARAMETERS = [f"p{position}" for position in range(64)]
 
 
-def _insert_size(job: Job) -> int:
-    return len(job.args) + len(job.payload or "") + len(job.headers or "") + len(job.notes or "")
-
-
 def batches(
-    jobs: Sequence[Job], characters: int, size_of: Callable[[Job], int] = _insert_size
+    jobs: Sequence[Job], characters: int, size_of: Callable[[Job], int] = attrgetter("characters")
 ) -> Iterator[Sequence[Job]]:
     """Runs of jobs, each ending with the one that takes it past `characters`."""
     start = size = 0

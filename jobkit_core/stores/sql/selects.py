@@ -66,12 +66,10 @@ class Selects:
                 Order.OLDEST: keys,
                 Order.DUE: [self._run_at(query)],
             }
-            ordered = self._matching(query).order_by(*order[query.order])
-            if self._tables.dialect == "postgresql" and query.order is not Order.NEWEST:
-                # If its statistics show fewer jobs than the limit, it sorts a whole new backlog for every page.
-                # A limit that it cannot see makes it walk the index.
-                return ordered.limit(select(bindparam("limit", type_=Integer)).scalar_subquery())
-            return self._for_rows(_limited(ordered))
+            # If its statistics show fewer jobs than the limit, PostgreSQL sorts a whole new backlog for every page.
+            # A limit that it cannot see makes it walk the index.
+            hidden = self._tables.dialect == "postgresql" and query.order is not Order.NEWEST
+            return self._for_rows(_limited(self._matching(query).order_by(*order[query.order]), hidden=hidden))
 
         return self._bound("find", query, limit, build)
 
@@ -205,8 +203,9 @@ def _glob(text: str) -> str:
     return f"*{''.join(either_case)}*"
 
 
-def _limited(statement: Select[Any]) -> Select[Any]:
-    return statement.limit(bindparam("limit", type_=Integer))
+def _limited(statement: Select[Any], *, hidden: bool = False) -> Select[Any]:
+    limit = bindparam("limit", type_=Integer)
+    return statement.limit(select(limit).scalar_subquery() if hidden else limit)
 
 
 def shareable(statement: Select[Any]) -> Select[Any]:

@@ -6,10 +6,10 @@ from operator import attrgetter, length_hint
 from typing import Any, NoReturn, Protocol
 
 from pydantic import PydanticUndefinedAnnotation, PydanticUserError, ValidationError
-from pydantic_core import from_json, to_json
+from pydantic_core import ErrorDetails, from_json, to_json
 
 from jobkit_core.model.bounds import MAX_BYTES, SMALLER, TOO_LARGE, Bounds
-from jobkit_core.model.errors import InvalidJob
+from jobkit_core.model.errors import InvalidJob, UnknownField
 from jobkit_core.model.json_values import lenient_json
 from jobkit_core.model.outline import outline
 from jobkit_core.model.record_schema import RecordSchema
@@ -19,6 +19,7 @@ from jobkit_core.model.unset_fields import mark_unset, unset_in
 
 _SHORT = 4000  # longer text might hold a number with more digits than can be read
 _MOST_PROVEN = 256
+_UNKNOWN_FIELD = frozenset({"extra_forbidden", "unexpected_keyword_argument", "unexpected_positional_argument"})
 
 
 class Serializer(Protocol):
@@ -83,8 +84,11 @@ class Codec:
                 mark_unset(record, from_json(unset))
             return record
         except ValidationError as error:
-            first = error.errors(include_input=False)[0]
-        return self._refuse(Difference(tuple(map(str, first["loc"])), f"does not fit the record: {first['msg']}"))
+            errors = error.errors(include_input=False)
+        unknown = [each for each in errors if _is_unknown_field(each)]
+        first = (unknown or errors)[0]
+        found = Difference(tuple(map(str, first["loc"])), f"does not fit the record: {first['msg']}")
+        return self._refuse(found, UnknownField if unknown else InvalidJob)
 
     def _prove(self, record: Any, values: tuple[Any, ...] | None) -> str:
         """Encodes the record, and checks that it is within bounds and decodes to the same."""
@@ -135,9 +139,15 @@ class Codec:
                 return Difference((name,), f"cannot be stored: {storable(str(error))}")
         return None
 
-    def _refuse(self, found: Difference) -> NoReturn:
+    def _refuse(self, found: Difference, error: type[InvalidJob] = InvalidJob) -> NoReturn:
         where = ".".join((self._name, *found.path[:8]))
-        raise InvalidJob(shortened(f"{where} {found.problem}.", 1000)) from None
+        raise error(shortened(f"{where} {found.problem}.", 1000)) from None
+
+
+def _is_unknown_field(error: ErrorDetails) -> bool:
+    if error["type"] == "too_long":  # a named tuple is stored as a list
+        return error.get("ctx", {}).get("field_type") == "NamedTuple"
+    return error["type"] in _UNKNOWN_FIELD
 
 
 def _schema_for(record_type: type) -> RecordSchema:

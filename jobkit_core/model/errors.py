@@ -16,6 +16,10 @@ class InvalidJob(JobKitError, ValueError):
     """A record or one of its options cannot be stored as given. Nothing was written."""
 
 
+class UnknownField(InvalidJob):
+    """Stored arguments hold a field that this code does not know. Another version of the code may know it."""
+
+
 class InvalidSchedule(JobKitError, ValueError):
     """A recurring job has a bad expression, zone or option."""
 

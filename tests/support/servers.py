@@ -7,7 +7,7 @@ import socket
 import subprocess
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from tests.support.network import free_port
@@ -106,24 +106,94 @@ class RedisServer(Server):
     def execute(self, *command):
         import redis
 
-        with redis.Redis("127.0.0.1", self.port) as client:
+        with redis.Redis("127.0.0.1", self.port, protocol=2) as client:
             return client.execute_command(*command)
 
 
 class SentinelServer(RedisServer):
     """It watches one primary, under the name `jobs`."""
 
-    def __init__(self, primary):
+    def __init__(self, primary, quorum=1, down_after=30):
         super().__init__()
-        self._primary = primary
+        self._watch = [
+            f"monitor jobs 127.0.0.1 {primary.port} {quorum}",
+            f"down-after-milliseconds jobs {down_after * 1000}",
+        ]
 
     def command(self):
         return [super().command()[0], "sentinel.conf", "--sentinel"]
 
     def initialize(self):
-        (self.folder / "sentinel.conf").write_text(
-            f"port {self.port}\nbind 127.0.0.1\nsentinel monitor jobs 127.0.0.1 {self._primary.port} 1\n"
-        )
+        lines = [f"port {self.port}", "bind 127.0.0.1", *(f"sentinel {line}" for line in self._watch), ""]
+        (self.folder / "sentinel.conf").write_text("\n".join(lines))
+
+    def primary_port(self):
+        return int(self.execute("SENTINEL", "GET-MASTER-ADDR-BY-NAME", "jobs")[1])
+
+    def sees_replica(self, replica):
+        known = (dict(zip(each[::2], each[1::2], strict=True)) for each in self.execute("SENTINEL", "REPLICAS", "jobs"))
+        wanted = {b"port": b"%d" % replica.port, b"flags": b"slave", b"master-link-status": b"ok"}
+        return any(wanted.items() <= each.items() for each in known)
+
+
+class SentinelGroup:
+    """A primary, its replica and their sentinels. `options` go to both servers, and `down_after` is in seconds."""
+
+    def __init__(self, *options, sentinels=3, down_after=30):
+        self.servers = [RedisServer("--repl-diskless-sync-delay", "0", *options) for _ in range(2)]
+        self.sentinels = [SentinelServer(self.servers[0], sentinels // 2 + 1, down_after) for _ in range(sentinels)]
+        self.command = self.servers[0].command
+
+    def url(self, database=0):
+        return f"redis+sentinel://{','.join(f'127.0.0.1:{each.port}' for each in self.sentinels)}/jobs/{database}"
+
+    @property
+    def primary(self):
+        port = self.sentinels[0].primary_port()
+        return next(each for each in self.servers if each.port == port)
+
+    @property
+    def replica(self):
+        return self.servers[self.primary is self.servers[0]]
+
+    def fail_over(self):
+        """Returns the new primary as soon as the first sentinel names it.
+
+        The old one takes writes for about ten more seconds. A second call waits until it has become a replica.
+        """
+        successor, leader = self.replica, self.sentinels[0]
+        _wait_until(lambda: _is_in_sync(successor) and leader.sees_replica(successor))
+        leader.execute("SENTINEL", "FAILOVER", "jobs")
+        _wait_until(lambda: leader.primary_port() == successor.port)
+        return successor
+
+    def __enter__(self):
+        primary, replica = self.servers
+        with ExitStack() as stack:
+            for server in self.servers:
+                stack.enter_context(server)
+            replica.execute("REPLICAOF", "127.0.0.1", primary.port)
+            _wait_until(lambda: _is_in_sync(replica))  # sentinels look for replicas only every ten seconds
+            for sentinel in self.sentinels:
+                stack.enter_context(sentinel)
+            _wait_until(lambda: all(each.sees_replica(replica) for each in self.sentinels))
+            self._running = stack.pop_all()
+        return self
+
+    def __exit__(self, *exc_info):
+        self._running.close()
+
+
+def _is_in_sync(replica):
+    return replica.execute("INFO").get("master_link_status") == "up"
+
+
+def _wait_until(condition):
+    deadline = time.monotonic() + _STARTS_WITHIN
+    while not condition():
+        if time.monotonic() > deadline:
+            raise TimeoutError("The Sentinel group did not settle.")
+        time.sleep(0.01)
 
 
 class MySqlServer(Server):

@@ -84,4 +84,4 @@ def _copy(jobs: list[Job], target: Store) -> None:
 
 
 def _ids_in(store: Store, jobs: list[Job]) -> set[str]:
-    return {job.id for job in store.get([job.id for job in jobs])}
+    return set(store.sizes([job.id for job in jobs]))

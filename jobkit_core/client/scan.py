@@ -7,13 +7,14 @@ indexed leave a bounded number of jobs to test.
 import time
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain, islice
 from operator import attrgetter
 from typing import NamedTuple
 
 from jobkit_core.model.ids import id_floor
 from jobkit_core.model.job import Job
 from jobkit_core.model.times import SECOND
-from jobkit_core.stores.contract import Store
+from jobkit_core.stores.contract import PAGE, Store
 from jobkit_core.stores.query import Order, Query
 
 STRETCH = 20_000
@@ -69,10 +70,24 @@ def count(store: Store, query: Query, seconds: float, cap: int | None = None) ->
 
 
 def newest(store: Store, query: Query, limit: int) -> list[Job]:
-    """Asks for one state at a time, as that is what indexes keep in order."""
-    parts = [replace(query, states=(state,)) for state in _states(query)] or [query]
-    found = {job.id: job for part in parts for job in store.find(replace(part, order=Order.NEWEST), limit)}
-    return sorted(found.values(), key=attrgetter("id"), reverse=True)[:limit]
+    return list(islice(chain.from_iterable(newest_pages(store, query, limit)), limit))
+
+
+def newest_pages(store: Store, query: Query, most: int = PAGE) -> Iterator[list[Job]]:
+    """Every match, newest first. It asks for one state at a time, as that is what indexes keep in order."""
+    while True:
+        parts = [replace(query, states=(state,)) for state in _states(query)] or [query]
+        found = [store.page(replace(part, order=Order.NEWEST), most) for part in parts]
+        # Beyond the end of one state's page, the other states' jobs would come out of turn.
+        resume = max((page.resume for page in found if page.resume), default="")
+        jobs = {job.id: job for page in found for job in page.jobs if job.id >= resume}
+        if len(ordered := sorted(jobs.values(), key=attrgetter("id"), reverse=True)) > most:
+            ordered, resume = ordered[:most], ordered[most - 1].id
+        if ordered:
+            yield ordered
+        if not resume:
+            return
+        query = replace(query, before=resume)
 
 
 def stretches(store: Store, query: Query) -> Iterator[Stretch]:

@@ -7,14 +7,13 @@ states as they are, writes what follows, and clears the flag last, so any crash 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 
 from jobkit_core.model import transitions
 from jobkit_core.model.job import AWAITING, CANCELLED, FAILED, PROCESSING, SUCCEEDED, UNFINISHED, Job
 from jobkit_core.pipeline.recorder import Change, Recorder, Transition, write
 from jobkit_core.scheduling import conditions
-from jobkit_core.scheduling.paging import in_pages
-from jobkit_core.stores.contract import PAGE, Store, pages
+from jobkit_core.stores.contract import PAGE, SMALL_JOB, Store, pages, pages_by_id, without_contents
 from jobkit_core.stores.query import Order, Query
 
 MAY_FOLLOW_PARENTS = (AWAITING, FAILED, CANCELLED)
@@ -55,7 +54,7 @@ class Workflows:
 
     def settle_leftovers(self, spare_finished_after: int | None = None) -> bool:
         """Settles a page of what others left, and returns whether that was progress."""
-        found = self._store.find(Query(unsettled=True, order=Order.OLDEST), PAGE)
+        found = self._store.page(Query(unsettled=True, order=Order.OLDEST), PAGE).jobs
         if spare_finished_after is not None:  # their own worker is about to
             found = [job for job in found if (job.finished_at or 0) < spare_finished_after]
         settling = _Settling(self._store, self._recorder)
@@ -68,25 +67,27 @@ class _Settling:
     def __init__(self, store: Store, recorder: Recorder) -> None:
         self._store = store
         self._recorder = recorder
-        self._pending: dict[str, Job] = {}
+        self._pending: dict[str, Job | None] = {}  # a large job is read again when its turn comes
         self.writes = 0
 
     def remember(self, jobs: Iterable[Job]) -> None:
         for job in jobs:
             if job.unsettled and (len(self._pending) < _MOST_REMEMBERED or job.id in self._pending):
-                self._pending[job.id] = job
+                self._pending[job.id] = job if job.characters <= SMALL_JOB else None
 
     def run(self) -> None:
         while self._pending:
-            page = [self._pending.pop(job_id) for job_id in list(islice(self._pending, PAGE))]
-            try:
-                self._settle(page)
-            except _Locked:
-                for job in page if len(page) > 1 else ():  # one locked row must not hold up the others
-                    try:
-                        self._settle([job])
-                    except _Locked:
-                        continue
+            turn = {job_id: self._pending.pop(job_id) for job_id in list(islice(self._pending, PAGE))}
+            self._settle_unlocked([job for job in turn.values() if job])
+            for page in pages_by_id(self._store, [job_id for job_id, job in turn.items() if not job]):
+                self._settle_unlocked([job for job in page if job.unsettled])
+
+    def _settle_unlocked(self, page: list[Job]) -> None:
+        try:
+            self._settle(page)
+        except _Locked:
+            for job in page if len(page) > 1 else ():  # one locked row must not hold up the others
+                self._settle_unlocked([job])
 
     def _settle(self, jobs: list[Job]) -> None:
         # Asked first: a member that ends after the review below may leave no flag of its own.
@@ -112,8 +113,8 @@ class _Settling:
                 listed.update(watchers)
             else:
                 yield from pages(self._store, Query(parent_id=parent.id, states=MAY_FOLLOW_PARENTS))
-        for page in in_pages(listed):
-            yield [child for child in self._store.get(page) if child.state in MAY_FOLLOW_PARENTS]
+        for page in pages_by_id(self._store, listed):
+            yield [child for child in page if child.state in MAY_FOLLOW_PARENTS]
 
     def _still_waits(self, child: Job, changed: Mapping[str, Job]) -> bool:
         """Spares a child of many parents from reading them all as each one ends. One that is unfinished will tell."""
@@ -123,7 +124,7 @@ class _Settling:
         if not all(conditions.is_met(waits_for[each], changed[each]) for each in waits_for.keys() & changed):
             return False
         sample = list(waits_for)[:: -(len(waits_for) // _SAMPLE)]
-        return any(parent.state in UNFINISHED for parent in self._store.get(sample))
+        return any(parent.state in UNFINISHED for page in pages_by_id(self._store, sample) for parent in page)
 
     def _review(self, jobs: Sequence[Job], at_hand: Iterable[Job] = ()) -> set[str]:
         """Brings jobs in line with their parents and members. Returns the ids that this changed."""
@@ -155,15 +156,16 @@ class _Settling:
         for job in filter(conditions.follows_parents, jobs):
             for parent_id in job.read_notes().get("conditions") or ():
                 children[parent_id].append(job.id)
-        unflagged = [known[each] for each in children if each in known] + self._store.get(children.keys() - known)
+        at_hand = [known[each] for each in children if each in known]
         parents: dict[str, Job] = {}
-        while unflagged:
-            parents.update((job.id, job) for job in unflagged)
-            flags = [(job, new) for job in unflagged if (new := _watched_by(job, children[job.id]))]
-            losers = write(self._store, flags)[1]
-            for loser in losers:
-                del parents[loser.id]
-            unflagged = self._changed_since(losers)
+        for unflagged in chain([at_hand], pages_by_id(self._store, children.keys() - known)):
+            while unflagged:
+                parents.update((job.id, _kept(job)) for job in unflagged)
+                flags = [(job, new) for job in unflagged if (new := _watched_by(job, children[job.id]))]
+                losers = write(self._store, flags)[1]
+                for loser in losers:
+                    del parents[loser.id]
+                unflagged = self._changed_since(losers)
         return parents
 
     def _verdict(self, job: Job, parents: dict[str, Job], members_succeeded: int, now: int) -> Job | None:
@@ -206,6 +208,11 @@ class _Settling:
             if any_in(*UNFINISHED) or not any_in(FAILED, CANCELLED):
                 return AWAITING
         return FAILED
+
+
+def _kept(parent: Job) -> Job:
+    """A child may have thousands of parents, and only their states count."""
+    return parent if parent.characters <= SMALL_JOB else without_contents(parent)
 
 
 def _watchers(parent: Job) -> list[str] | bool:

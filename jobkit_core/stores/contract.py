@@ -6,10 +6,12 @@ Methods are synchronous, safe across threads, and batched. Each is durable when 
 
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
+from operator import attrgetter, itemgetter
 from threading import Event
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar
 
 from jobkit_core.model.errors import ConfigurationError
 from jobkit_core.model.job import MIN_PRIORITY, Job
@@ -18,11 +20,22 @@ from jobkit_core.stores.query import Order, Query
 if TYPE_CHECKING:
     from sqlalchemy import Connection
 
+T = TypeVar("T")
+
 PAGE = 1000
+PAGE_BYTES = 2_000_000
+"""A claim or a page ends with the job that takes it to this size. Decoding takes several times as much memory."""
+LONG_FIELDS = ("args", "payload", "headers", "history", "notes", "result", "error")
+"""What `Job.characters` counts. A store may measure a job in its own bytes instead, up to `_ROOM_TO_MEASURE`."""
+SMALL_JOB = 2000
+"""So few characters that a limit on the number of such jobs is enough."""
 PAUSED_QUEUE = "paused-queue"
 
-_FIRST_PAGE = 50
-_PAGE_CHARACTERS = 1_000_000
+size_of_job: Callable[[Job], int] = attrgetter("characters")
+
+_ROOM_TO_MEASURE = 8  # times a job's characters
+_FIRST_STEP, _STEP = 16, 8
+_FEW = 4  # so many jobs are read without asking for their sizes
 
 
 class Head(NamedTuple):
@@ -31,6 +44,13 @@ class Head(NamedTuple):
     queue: str
     priority: int
     run_at: int
+
+
+class Page(NamedTuple):
+    """`resume` is the id of the last job that was looked at, or `None` if no more match."""
+
+    jobs: list[Job]
+    resume: str | None
 
 
 class Claim(NamedTuple):
@@ -116,6 +136,7 @@ class Store(ABC):
         """Takes enqueued jobs by priority (highest first), `run_at` and id, and returns them in that order.
 
         Sets `state`, `owner`, `token` and `started_at`, and adds one to `version`. Skips locked rows.
+        Stops at the job that takes the claim to `PAGE_BYTES`, as `first_page` does.
         """
 
     def claim_lone_queue(self, claim: Claim) -> list[Job]:
@@ -144,6 +165,28 @@ class Store(ABC):
     @abstractmethod
     def find(self, query: Query, limit: int) -> list[Job]:
         """The first matching jobs, in the query's order."""
+
+    def sizes(self, ids: Collection[str]) -> dict[str, int]:
+        """The size of each job that exists. Optional: a store that tells it without sending the job bounds memory."""
+        return {job.id: job.characters for job in self.get(ids)}
+
+    def find_sizes(self, query: Query, limit: int) -> list[tuple[str, int]]:
+        """The id and size of each job that `find` would return, in its order. Optional, as `sizes` is."""
+        return [(job.id, job.characters) for job in self.find(query, limit)]
+
+    def page(self, query: Query, limit: int) -> Page:
+        """As `find`, but it stops at `PAGE_BYTES`. A job that changes meanwhile may be left out."""
+        # Most servers read a job to measure it, so a page of large jobs must not measure a whole `limit` of them.
+        step = min(_FIRST_STEP, limit)
+        while True:
+            sizes = self.find_sizes(query, step)
+            fitting, is_full = first_page(sizes, itemgetter(1))
+            if is_full or len(sizes) < step or step == limit:
+                break
+            step = min(step * _STEP, limit)
+        ids = [job_id for job_id, _ in fitting]
+        jobs = list(filter(query.matches, _in_order(self, ids)))
+        return Page(jobs, ids[-1] if ids and (is_full or len(ids) == limit) else None)
 
     @abstractmethod
     def count(self, query: Query, cap: int | None = None) -> int:
@@ -193,20 +236,62 @@ class Store(ABC):
         """Closes the connections. A later call opens new ones."""
 
 
+def first_page(items: Iterable[T], size_of: Callable[[T], int]) -> tuple[list[T], bool]:
+    """The items up to the one that takes them to `PAGE_BYTES`, and whether one did. It takes no item beyond that."""
+    page, size = [], 0
+    for item in items:
+        page.append(item)
+        if (size := size + size_of(item)) >= PAGE_BYTES:
+            return page, True
+    return page, False
+
+
+def page_of(matches: Iterable[Job], limit: int) -> Page:
+    """`Store.page`, for a store that can go through its matches lazily."""
+    jobs, is_full = first_page(islice(matches, limit), size_of_job)
+    return Page(jobs, jobs[-1].id if jobs and (is_full or len(jobs) == limit) else None)
+
+
+def may_be_full(claimed: Iterable[Job]) -> bool:
+    """Whether a claim may have stopped at `PAGE_BYTES`, so that being short does not show that its queue is empty."""
+    return sum(map(size_of_job, claimed)) * _ROOM_TO_MEASURE >= PAGE_BYTES
+
+
 def pages(store: Store, query: Query, most: int = PAGE) -> Iterator[list[Job]]:
-    """Every match, in pages that are shorter where jobs are large. One state at a time, as indexes keep that order."""
+    """Every match, a page at a time. One state at a time, as indexes keep that order."""
     for states in [(state,) for state in query.states] if query.states else [query.states]:
-        rest, size = replace(query, states=states, order=Order.OLDEST), _FIRST_PAGE
-        while page := store.find(rest, size):
-            yield page
-            if len(page) < size:
+        rest = replace(query, states=states, order=Order.OLDEST)
+        while True:
+            jobs, resume = store.page(rest, most)
+            if jobs:
+                yield jobs
+            if resume is None:
                 break
-            rest, size = replace(rest, after=page[-1].id), page_size(page, most)
+            rest = replace(rest, after=resume)
 
 
-def page_size(sample: Sequence[Job], most: int) -> int:
-    """How many jobs like these to read at once."""
-    return max(1, min(most, _PAGE_CHARACTERS * len(sample) // sum(job.characters for job in sample)))
+def pages_by_id(store: Store, ids: Iterable[str]) -> Iterator[list[Job]]:
+    """Those of the jobs that exist, in the order of the ids, a page at a time."""
+    rest = iter(ids)
+    while some := list(islice(rest, PAGE)):
+        sizes = store.sizes(some) if len(some) > _FEW else {}
+        sized = ((job_id, sizes.get(job_id, 0)) for job_id in some)
+        while page := first_page(sized, itemgetter(1))[0]:
+            if jobs := _in_order(store, [job_id for job_id, _ in page]):
+                yield jobs
+
+
+def _in_order(store: Store, ids: list[str]) -> list[Job]:
+    found = {job.id: job for job in store.get(ids)} if ids else {}
+    return [found[job_id] for job_id in ids if job_id in found]
+
+
+def without_contents(job: Job) -> Job:
+    """A small copy, for a reader that gathers many pages. It must never be written back."""
+    job = job.copy()
+    job.args = job.history = ""
+    job.payload = job.headers = job.result = job.error = None
+    return job.noted(checkpoint=None) if job.notes else job
 
 
 def claim_order(job: Job) -> tuple[int, int, str]:

@@ -13,7 +13,7 @@ from pathlib import Path
 from jobkit_core.model.forks import reset_after_fork
 from jobkit_core.model.job import ENQUEUED, PROCESSING, Job
 from jobkit_core.settings import Settings
-from jobkit_core.stores.contract import PAUSED_QUEUE, Claim, Entry, Head, Store, claim_order
+from jobkit_core.stores.contract import PAGE_BYTES, PAUSED_QUEUE, Claim, Entry, Head, Page, Store, claim_order, page_of
 from jobkit_core.stores.query import Order, Query
 
 _Label = tuple[str | None, ...]
@@ -56,9 +56,9 @@ class MemoryStore(Store):
 
     def claim(self, claim: Claim) -> list[Job]:
         claimed: list[Job] = []
-        skipped = []
+        skipped, size = [], 0
         with self._lock:
-            while len(claimed) < claim.limit:
+            while len(claimed) < claim.limit and size < PAGE_BYTES:
                 job = self._head(claim.queue)
                 if job is None or job.priority < claim.min_priority:
                     break
@@ -72,6 +72,7 @@ class MemoryStore(Store):
                 job.version += 1
                 self._put(job)
                 claimed.append(job.copy())
+                size += job.characters
             for place in skipped:
                 heapq.heappush(self._queues[claim.queue], place)
         return claimed
@@ -99,6 +100,13 @@ class MemoryStore(Store):
         key = attrgetter("run_at", "id") if query.order is Order.DUE else attrgetter("id")
         with self._lock:
             return [job.copy() for job in first(limit, self._matching(query), key=key)]
+
+    def sizes(self, ids: Collection[str]) -> dict[str, int]:
+        with self._lock:
+            return {job_id: self._jobs[job_id].characters for job_id in ids if job_id in self._jobs}
+
+    def page(self, query: Query, limit: int) -> Page:
+        return page_of(self.find(query, limit), limit)  # copies share their text, so they take little memory
 
     def count(self, query: Query, cap: int | None = None) -> int:
         with self._lock:

@@ -1,10 +1,11 @@
 """Takes the next jobs in as few round trips as it can. The plain way is one for the heads, and one for each queue."""
 
+import sys
 import time
 from collections.abc import Mapping, Sequence
 
 from jobkit_core.model.job import MIN_PRIORITY, Job
-from jobkit_core.stores.contract import Claim, Head, Store
+from jobkit_core.stores.contract import Claim, Head, Store, may_be_full
 from jobkit_core.worker.queue_order import QueueOrder
 
 _RUSHED_CLAIM = 100
@@ -18,10 +19,21 @@ class Picker:
         self._heads: list[Head] = []
         self._heads_hold_until = 0.0
         self._lone_queue: str | None = None  # the last time that there were jobs, they were all here
+        self._most = sys.maxsize
         self.took_the_last = False  # `False` if that is not known
 
     def pick(self, claim: Claim) -> list[Job]:
         """Chooses the claim's queue and lowest priority."""
+        limit = min(claim.limit, self._most)
+        jobs = self._pick(claim._replace(limit=limit))
+        # A server may read and lock every job that it measures, so it is not asked for many more than will fit.
+        if len(jobs) < limit and may_be_full(jobs):
+            self._most, self.took_the_last = 2 * len(jobs), False
+        else:
+            self._most = max(self._most, 2 * len(jobs))
+        return jobs
+
+    def _pick(self, claim: Claim) -> list[Job]:
         self.took_the_last = False
         if self._lone_queue and (jobs := self._store.claim_lone_queue(claim._replace(queue=self._lone_queue))):
             self.took_the_last = len(jobs) < claim.limit

@@ -7,7 +7,7 @@ from itertools import count, islice
 from operator import itemgetter
 
 from jobkit_core.model.job import MIN_PRIORITY, Job
-from jobkit_core.stores.contract import Head
+from jobkit_core.stores.contract import Head, may_be_full
 
 Take = Callable[[str, int, int], list[Job]]
 """Claims up to so many jobs of a queue, down to a priority."""
@@ -29,7 +29,7 @@ class QueueOrder:
             return self._by_weight({queue: self._queues[queue] for queue in queues}, wanted, take)
         jobs: list[Job] = []
         for queue in queues:
-            if len(jobs) < wanted:
+            if _has_room(jobs, wanted):
                 jobs += take(queue, wanted - len(jobs), MIN_PRIORITY)
         return jobs
 
@@ -40,7 +40,7 @@ class QueueOrder:
         for position, head in enumerate(ranked, 1):
             floor = ranked[position].priority if position < len(ranked) else MIN_PRIORITY
             jobs += take(head.queue, wanted - len(jobs), floor)
-            if len(jobs) == wanted or (jobs and floor < ranked[0].priority):
+            if not _has_room(jobs, wanted) or (jobs and floor < ranked[0].priority):
                 break
         return jobs
 
@@ -52,7 +52,7 @@ class QueueOrder:
         served = self._served = {queue: self._served.get(queue, level) - level for queue in weights}
         behind = sorted(weights, key=lambda queue: (served[queue] + 1 / weights[queue], queue))
         jobs: list[Job] = []
-        while behind and len(jobs) < wanted:
+        while behind and _has_room(jobs, wanted):
             sharing, behind = behind[:_MOST_SHARING], behind[_MOST_SHARING:]
             jobs += self._share({queue: weights[queue] for queue in sharing}, wanted - len(jobs), take)
         return jobs
@@ -66,6 +66,13 @@ class QueueOrder:
             places[queue].append(place)
         ranked: list[tuple[float, Job]] = []
         for queue, own in places.items():
-            ranked += zip(own, take(queue, len(own), MIN_PRIORITY), strict=False)
-            self._served[queue] = own[-1]
+            jobs = take(queue, len(own), MIN_PRIORITY)
+            ranked += zip(own, jobs, strict=False)
+            # A queue that ran out forfeits its other turns. One whose jobs are large keeps them.
+            self._served[queue] = own[-1] if _has_room(jobs, len(own)) else own[len(jobs) - 1]
         return [job for _, job in sorted(ranked, key=itemgetter(0))]
+
+
+def _has_room(jobs: Sequence[Job], wanted: int) -> bool:
+    """After a claim that stopped at its size, the next queue's jobs would overtake those that were left."""
+    return len(jobs) < wanted and not may_be_full(jobs)

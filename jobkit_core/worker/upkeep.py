@@ -10,7 +10,6 @@ from jobkit_core.model.errors import JobKitError
 from jobkit_core.model.job import SCHEDULED, Job
 from jobkit_core.model.times import SECOND, micros
 from jobkit_core.scheduling.retention import expire
-from jobkit_core.stores.contract import page_size
 from jobkit_core.stores.query import Order, Query
 from jobkit_core.worker.claimer import Claimer
 from jobkit_core.worker.lease import Lease
@@ -37,7 +36,7 @@ def promote_due(backend: Backend) -> int | None:
     def promote(job: Job) -> Job | None:
         return transitions.promote(job, now) if job.run_at <= now else None
 
-    due = store.find(Query(states=(SCHEDULED,), due_by=now, order=Order.DUE), page_size(first, store.longest_batch))
+    due = store.page(Query(states=(SCHEDULED,), due_by=now, order=Order.DUE), store.longest_batch).jobs
     return now if backend.recorder.apply(due, promote, wait=False) else now + SECOND // 10
 
 

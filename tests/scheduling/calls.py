@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 _WRITES = ("insert", "update", "delete", "swap")
-_READS = ("heads", "claim", "get", "find", "count", "read", "read_due")
+_READS = ("heads", "claim", "get", "sizes", "find", "count", "read", "read_due")
 
 
 @dataclass

@@ -42,7 +42,7 @@ def test_a_job_stays_while_a_child_or_its_batch_needs_it(make_kit):
 
 @on_memory
 @pytest.mark.parametrize(
-    ("jobs", "characters", "longest_page"), [(9000, 10, range(2000, 5000)), (300, 50_000, range(51))]
+    ("jobs", "characters", "longest_page"), [(9000, 10, range(2000, 5000)), (300, 50_000, range(42))]
 )
 def test_small_jobs_expire_faster_than_they_are_claimed_and_large_ones_a_few_at_a_time(
     make_kit, monkeypatch, jobs, characters, longest_page

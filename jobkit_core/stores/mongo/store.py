@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from datetime import UTC
+from operator import itemgetter
 from pathlib import Path
 from threading import Event
 from typing import Any, TypeVar
@@ -15,7 +16,7 @@ from jobkit_core.model.ids import new_token
 from jobkit_core.model.job import ENQUEUED, PROCESSING, Job
 from jobkit_core.model.times import SECOND
 from jobkit_core.settings import Settings
-from jobkit_core.stores.contract import PAUSED_QUEUE, Claim, Entry, Head, claim_order
+from jobkit_core.stores.contract import PAUSED_QUEUE, Claim, Entry, Head, claim_order, first_page
 from jobkit_core.stores.durable import DurableStore
 from jobkit_core.stores.formats import prepare
 from jobkit_core.stores.mongo import staging
@@ -29,6 +30,7 @@ from jobkit_core.stores.urls import without_secrets
 T = TypeVar("T")
 
 _WHOLE = 2**31 - 1  # as a cursor's batch size: its first reply would otherwise stop at 101 documents
+_SIZE = {"size": {"$bsonSize": "$$ROOT"}}
 _LISTEN_MILLISECONDS = 250
 _REMEMBERED_WRITERS = 8
 _SORTS = {Order.NEWEST: [("_id", -1)], Order.OLDEST: [("_id", 1)], Order.DUE: [("run_at", 1)]}
@@ -69,7 +71,8 @@ class MongoStore(DurableStore):
 
         def take(layout: MongoLayout) -> list[Job]:
             first: Document = {"sort": _CLAIM_ORDER, "limit": claim.limit, "hint": "ready", "batch_size": _WHOLE}
-            while ids := [each["_id"] for each in layout.jobs.find(due, ["_id"], **first)]:
+            while sized := list(layout.jobs.find(due, _SIZE, **first)):
+                ids = [each["_id"] for each in first_page(sized, itemgetter("size"))[0]]
                 chosen, change = {"_id": {"$in": ids}}, {"$set": stamp, "$inc": {"version": 1}}
                 if layout.jobs.update_many({**chosen, "state": ENQUEUED}, change, hint="_id_").matched_count:
                     return list(map(to_job, layout.jobs.find({**chosen, **stamp}, hint="_id_", batch_size=_WHOLE)))
@@ -99,12 +102,16 @@ class MongoStore(DurableStore):
         return self._ask_revealed(delete)
 
     def get(self, ids: Collection[str]) -> list[Job]:
-        wanted = {"_id": {"$in": list(ids)}, "state": {"$ne": staging.STAGED}}
-        return self._jobs(wanted, hint="_id_") if ids else []
+        return list(map(to_job, self._by_ids(ids)))
+
+    def sizes(self, ids: Collection[str]) -> dict[str, int]:
+        return {each["_id"]: each["size"] for each in self._by_ids(ids, _SIZE)}
 
     def find(self, query: Query, limit: int) -> list[Job]:
-        options = {"sort": _SORTS[query.order], "limit": min(limit, _WHOLE), "hint": index_for(query)}
-        return self._jobs(conditions(query), **options) if limit else []
+        return list(map(to_job, self._matching(query, limit)))
+
+    def find_sizes(self, query: Query, limit: int) -> list[tuple[str, int]]:
+        return [(each["_id"], each["size"]) for each in self._matching(query, limit, _SIZE)]
 
     def count(self, query: Query, cap: int | None = None) -> int:
         options: Document = {name: value for name, value in (("limit", cap), ("hint", index_for(query))) if value}
@@ -201,10 +208,16 @@ class MongoStore(DurableStore):
 
         return self._ask(write)
 
-    def _jobs(self, wanted: Document, **options: Any) -> list[Job]:
-        return self._ask_revealed(
-            lambda layout: list(map(to_job, layout.jobs.find(wanted, batch_size=_WHOLE, **options)))
-        )
+    def _by_ids(self, ids: Collection[str], fields: Document | None = None) -> list[Document]:
+        wanted = {"_id": {"$in": list(ids)}, "state": {"$ne": staging.STAGED}}
+        return self._jobs(wanted, fields, hint="_id_") if ids else []
+
+    def _matching(self, query: Query, limit: int, fields: Document | None = None) -> list[Document]:
+        options = {"sort": _SORTS[query.order], "limit": min(limit, _WHOLE), "hint": index_for(query)}
+        return self._jobs(conditions(query), fields, **options) if limit else []
+
+    def _jobs(self, wanted: Document, fields: Document | None, **options: Any) -> list[Document]:
+        return self._ask_revealed(lambda layout: list(layout.jobs.find(wanted, fields, batch_size=_WHOLE, **options)))
 
     def _entries(self, wanted: Document, **options: Any) -> list[Entry]:
         found = self._ask(lambda layout: list(layout.entries.find(wanted, batch_size=_WHOLE, **options)))

@@ -1,13 +1,23 @@
 -- Reads jobs.
 
-local function rows_by_id(ids)
-  local contents = fetch(JOBS, ids)
-  for position, record in ipairs(contents) do contents[position] = record and sub(record, end_of_places(record) + 1) end
-  return rows(ids, contents)
+local function contents_of(record)
+  return record and sub(record, end_of_places(record) + 1)
 end
 
 function operations.get(ids)
-  return rows_by_id(cjson.decode(ids))
+  ids = cjson.decode(ids)
+  local contents = fetch(JOBS, ids)
+  for position = 1, #ids do contents[position] = contents_of(contents[position]) end
+  return rows(contents, fetch(BODIES, ids))
+end
+
+-- A job that does not exist has the size 0.
+function operations.sizes(ids)
+  local sizes = {}
+  for position, id in ipairs(cjson.decode(ids)) do
+    sizes[position] = call('HSTRLEN', JOBS, id) + call('HSTRLEN', BODIES, id)
+  end
+  return sizes
 end
 
 function operations.heads(paused_kind)
@@ -57,18 +67,14 @@ local function ids_of(members)
   return ids
 end
 
-local function holding(ids, clue, fold)
-  local found, bodies, records = {}, fetch(BODIES, ids), fold and fetch(JOBS, ids)
-  for position = 1, #ids do
-    local text = fold and string.lower(bodies[position] .. records[position]) or bodies[position]
-    if find(text, clue, 1, true) then found[#found + 1] = ids[position] end
-  end
-  return found
+local function holds(record, body, clue, fold)
+  return clue == '' or find(fold == '' and body or string.lower(body .. record), clue, 1, true)
 end
 
 -- Of the first jobs of the indexes' union from `start` towards `stop`: those that hold `clue`, in lower case
--- if `fold` is set. Also returns the last member that it looked at, unless there is none after it.
-function operations.range(indexes, start, stop, limit, direction, clue, fold)
+-- if `fold` is set. It looks no further than `bytes`, and also returns the last member that it looked at, unless
+-- there is none after it.
+function operations.range(indexes, start, stop, limit, direction, bytes, clue, fold)
   local members, descending = {}, direction == 'descending'
   limit = tonumber(limit)
   for _, key in ipairs(keys_of(indexes)) do
@@ -76,17 +82,22 @@ function operations.range(indexes, start, stop, limit, direction, clue, fold)
     members = first_of_both(members, more, limit, descending)
     if #members == limit then stop = '(' .. members[limit] end
   end
-  local ids = ids_of(members)
-  return { rows_by_id(clue == '' and ids or holding(ids, clue, fold ~= '')), members[limit] }
+  local contents, bodies = fetch_jobs(ids_of(members), bytes)
+  local seen = #contents
+  for position = 1, seen do
+    local record = contents[position]
+    contents[position] = record and holds(record, bodies[position], clue, fold) and contents_of(record) or false
+  end
+  return { rows(contents, bodies), (seen < #members or seen == limit) and members[seen] or nil }
 end
 
--- The jobs that have waited longest in a queue, whatever their priority.
+-- The ids of the jobs that have waited longest in a queue, whatever their priority.
 function operations.longest_waiting(queue, limit)
   local key, members, from = PREFIX .. 'ready:' .. queue, {}, '-'
   limit = tonumber(limit)
   while true do
     local head = call('ZRANGEBYLEX', key, from, '+', 'LIMIT', 0, 1)[1]
-    if not head then return rows_by_id(ids_of(members)) end
+    if not head then return ids_of(members) end
     from = string.format('(%03d', sub(head, 1, 3) + 1)
     local more = call('ZRANGEBYLEX', key, '[' .. head, from, 'LIMIT', 0, limit)
     for position, member in ipairs(more) do more[position] = sub(member, 4, 53) end

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pydantic_core import from_json, to_json
 
 from jobkit_core.model.job import ENQUEUED, PROCESSING, Job, fixed_values, update_values
-from jobkit_core.stores.contract import Claim
+from jobkit_core.stores.contract import PAGE_BYTES, Claim
 from jobkit_core.stores.query import Query
 from jobkit_core.stores.redis.indexes import places_for_life, places_now_and_once_claimed, what_places
 
@@ -42,7 +42,7 @@ def to_delete(jobs: Sequence[Job]) -> bytes:
 
 def to_claim(claim: Claim) -> tuple[object, ...]:
     stamp = to_json((claim.now, claim.owner, claim.token))
-    return claim.queue, claim.limit, claim.min_priority, to_json(list(claim.skip_names)), stamp
+    return claim.queue, claim.limit, claim.min_priority, to_json(list(claim.skip_names)), stamp, PAGE_BYTES
 
 
 def clue_for(query: Query) -> tuple[bytes, str]:

@@ -21,15 +21,39 @@ local function fetch(hash, fields)
   return values
 end
 
+-- The values of the first `count` fields, up to the one that takes them to `bytes`. They are read a few at a time,
+-- since a call that asks for one value's length costs as much as reading several.
+local function fetch_page(hash, fields, count, bytes)
+  local values, taken, step = {}, 0, 4
+  while taken < count do
+    local some = call('HMGET', hash, unpack(fields, taken + 1, math.min(taken + step, count)))
+    for offset = 1, #some do
+      local value = some[offset]
+      taken = taken + 1
+      values[taken] = value
+      if value then bytes = bytes - #value end
+      if bytes <= 0 then return values end
+    end
+    step = math.min(2 * step, 32)
+  end
+  return values
+end
+
+-- The records and bodies of the first jobs, until either reach `bytes`. The records tell how many jobs that is.
+local function fetch_jobs(ids, bytes)
+  local bodies = fetch_page(BODIES, ids, #ids, tonumber(bytes))
+  return fetch_page(JOBS, ids, #bodies, tonumber(bytes)), bodies
+end
+
 local function end_of_places(record)
   return find(record, '\t', find(record, '\t', 1, true) + 1, true)
 end
 
--- The contents and the body of each job that exists. Joining them here would copy each several times.
-local function rows(ids, contents)
-  local bodies, parts, count = fetch(BODIES, ids), {}, 0
-  for position = 1, #ids do
-    if bodies[position] then
+-- The contents and the body of each job that has contents. Joining them here would copy each several times.
+local function rows(contents, bodies)
+  local parts, count = {}, 0
+  for position = 1, #contents do
+    if contents[position] then
       parts[count + 1], parts[count + 2], count = contents[position], bodies[position], count + 2
     end
   end

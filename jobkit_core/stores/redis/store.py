@@ -17,7 +17,7 @@ from jobkit_core.model.errors import InvalidJob
 from jobkit_core.model.job import MAX_PRIORITY, SCHEDULED, Job
 from jobkit_core.model.times import SECOND
 from jobkit_core.settings import Settings
-from jobkit_core.stores.contract import PAGE, PAUSED_QUEUE, Claim, Entry, Head
+from jobkit_core.stores.contract import PAGE, PAGE_BYTES, PAUSED_QUEUE, Claim, Entry, Head, Page, page_of, pages_by_id
 from jobkit_core.stores.durable import DurableStore
 from jobkit_core.stores.formats import prepare
 from jobkit_core.stores.patience import Fault
@@ -75,14 +75,15 @@ class RedisStore(DurableStore):
     def get(self, ids: Collection[str]) -> list[Job]:
         return self._jobs("get", to_json(set(ids))) if ids else []
 
+    def sizes(self, ids: Collection[str]) -> dict[str, int]:
+        sizes = self._run(JOBS, "sizes", to_json(list(ids)))
+        return {job_id: size for job_id, size in zip(ids, sizes, strict=True) if size}
+
     def find(self, query: Query, limit: int) -> list[Job]:
-        if query.order is not Order.DUE:
-            return list(islice(self._by_id(query, limit), limit))
-        if query.states == (SCHEDULED,) and not query.tenant:
-            return list(islice(self._scheduled(query, limit), limit))
-        if query.is_longest_waiting:
-            return self._jobs("longest_waiting", query.queue, limit)
-        return heapq.nsmallest(limit, self._by_id(query, PAGE), key=_due_order)
+        return list(islice(self._matching(query, limit), limit))
+
+    def page(self, query: Query, limit: int) -> Page:
+        return page_of(self._matching(query, limit), limit)
 
     def count(self, query: Query, cap: int | None = None) -> int:
         indexes, exact = lookup_for(query)
@@ -145,6 +146,17 @@ class RedisStore(DurableStore):
         seconds, microseconds = self._call(self._connection.client.time)
         return int(seconds * SECOND + microseconds)
 
+    def _matching(self, query: Query, wanted: int) -> Iterator[Job]:
+        if query.order is not Order.DUE:
+            return self._by_id(query, wanted)
+        if query.states == (SCHEDULED,) and not query.tenant:
+            return self._scheduled(query, wanted)
+        if query.is_longest_waiting:
+            ids = [job_id.decode() for job_id in self._run(JOBS, "longest_waiting", query.queue, wanted)]
+        else:
+            ids = [job_id for _, job_id in heapq.nsmallest(wanted, map(_due_order, self._by_id(query, PAGE)))]
+        return (job for page in pages_by_id(self, ids) for job in page if query.matches(job))
+
     def _by_id(self, query: Query, wanted: int) -> Iterator[Job]:
         low, high = _id_bounds(query)
         way = (high, low, "descending") if query.order is Order.NEWEST else (low, high, "ascending")
@@ -160,7 +172,7 @@ class RedisStore(DurableStore):
         """A page at a time, so that a long search never holds up the server."""
         size, clue = min(wanted, PAGE), records.clue_for(query)
         while size:
-            page, *last = self._run(JOBS, "range", to_json(indexes), start, stop, size, direction, *clue)
+            page, *last = self._run(JOBS, "range", to_json(indexes), start, stop, size, direction, PAGE_BYTES, *clue)
             yield from filter(query.matches, records.jobs_in(page))
             if not last:
                 return

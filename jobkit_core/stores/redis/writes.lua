@@ -101,7 +101,7 @@ function operations.empty_inbox()
   end
 end
 
-function operations.claim(queue, limit, min_priority, skip_names, stamp)
+function operations.claim(queue, limit, min_priority, skip_names, stamp, bytes)
   local skipped, ids, from = {}, {}, '-'
   for _, name in ipairs(cjson.decode(skip_names)) do skipped[name] = true end
   limit = tonumber(limit)
@@ -117,8 +117,8 @@ function operations.claim(queue, limit, min_priority, skip_names, stamp)
     end
     from = '(' .. (members[#members] or '')
   until count == limit or #members < page
-  local stored, records, contents, stamped = fetch(JOBS, ids), {}, {}, {}
-  for position = 1, count do
+  local records, contents, stamped, stored, bodies = {}, {}, {}, fetch_jobs(ids, bytes)
+  for position = 1, #stored do
     local id, record = ids[position], stored[position]
     local first = find(record, '\t', 19, true)
     local second = find(record, '\t', first + 1, true)
@@ -131,7 +131,7 @@ function operations.claim(queue, limit, min_priority, skip_names, stamp)
     place(added, once_claimed, id, record)
   end
   write(records, '')
-  return rows(ids, contents)
+  return rows(contents, bodies)
 end
 
 function operations.claim_lone_queue(paused_kind, queue, ...)

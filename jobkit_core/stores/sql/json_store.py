@@ -13,7 +13,7 @@ from pydantic_core import to_json
 from sqlalchemy import Column, Connection, Table, TextClause, text
 
 from jobkit_core.model.job import FIELDS, PROCESSING, UPDATE_FIELDS, Job, all_values
-from jobkit_core.stores.contract import PAUSED_QUEUE, Claim, Entry, Head, claim_order
+from jobkit_core.stores.contract import LONG_FIELDS, PAGE_BYTES, PAUSED_QUEUE, Claim, Entry, Head, claim_order
 from jobkit_core.stores.sql.packing import NULL, SAME, VARIES, batches, pack
 from jobkit_core.stores.sql.store import SqlStore, links_of
 from jobkit_core.stores.sql.tables import name_in_text
@@ -59,6 +59,8 @@ Template = Callable[[Any, str], str]
 class JsonSqlStore(SqlStore):
     _ELEMENTS: str
     """A FROM item named `e`, with one row for each element of the JSON array `:rows`."""
+    _LENGTH: str
+    """The length in bytes of the column `{}`."""
     _SHARE_LOCK = ""
     _ENQUEUED = "state = 'enqueued'"
     _NEW_ENTRY = "value = new_value, due_at = new_due_at, version = new_version"
@@ -211,6 +213,16 @@ class JsonSqlStore(SqlStore):
             f"WHERE {self._ENQUEUED} AND queue = :queue AND priority >= :min_priority AND name NOT IN "
             f"(SELECT {self._element(0)} FROM {self._ELEMENTS}) ORDER BY priority DESC, run_at, id LIMIT :limit"
         )
+
+    def _first_page(self, key: str, rows: str) -> str:
+        """Selects the `key` of each of the `rows`, which is SQL from FROM on, until they reach `PAGE_BYTES`."""
+        sized = f"SELECT {key} AS place, {self._size} AS size {rows}"
+        summed = f"SELECT place, sum(size) OVER (ROWS UNBOUNDED PRECEDING) - size AS ahead FROM ({sized}) AS sized"
+        return f"SELECT place FROM ({summed}) AS summed WHERE ahead < {PAGE_BYTES}"
+
+    @cached_property
+    def _size(self) -> str:
+        return " + ".join(f"coalesce({self._LENGTH.format(field)}, 0)" for field in LONG_FIELDS)
 
     @cached_property
     def _not_paused(self) -> str:

@@ -12,14 +12,14 @@ from pathlib import Path
 from typing import Any
 
 from pydantic_core import from_json
-from sqlalchemy import URL, Connection, Engine, Select, Table, TextClause, func, select, text
+from sqlalchemy import URL, Connection, Engine, Select, Table, TextClause, case, func, select, text
 from sqlalchemy.dialects.mysql import insert
 from sqlalchemy.exc import OperationalError
 
 from jobkit_core.model.errors import ConfigurationError
 from jobkit_core.model.job import FIELDS, PROCESSING, UPDATE_FIELDS, Job, all_values, update_values
 from jobkit_core.settings import Settings
-from jobkit_core.stores.contract import Claim, Entry, Joined
+from jobkit_core.stores.contract import PAGE_BYTES, Claim, Entry, Joined, first_page
 from jobkit_core.stores.formats import prepare, still_locked
 from jobkit_core.stores.patience import Fault
 from jobkit_core.stores.query import Query
@@ -84,14 +84,17 @@ class MySqlStore(PortableStore):
             jobs += self._jobs(connection, self._for_rows(latest))
         return jobs
 
-    def find(self, query: Query, limit: int) -> list[Job]:
+    def _find(self, query: Query, limit: int, *, sizes: bool) -> Sequence[Sequence[Any]]:
         if not query.is_longest_waiting:
-            return super().find(query, limit)
+            return super()._find(query, limit, sizes=sizes)
         # The whole queue is sorted for this, so only its index is read.
         c = self._tables.jobs.c
         first = select(c.id).where(self._tables.ready_queue == query.queue).order_by(c.run_at).limit(limit)
         ids = self._read(lambda connection: connection.scalars(self._on_ready_index(first)).all())
-        return sorted(filter(query.matches, self.get(ids)), key=lambda job: job.run_at)
+        if sizes:
+            found = self.sizes(ids)
+            return [(job_id, found[job_id]) for job_id in ids if job_id in found]
+        return list(map(all_values, sorted(filter(query.matches, self.get(ids)), key=lambda job: job.run_at)))
 
     def review(self) -> list[tuple[str, str]]:
         return self._read(risks)
@@ -195,7 +198,13 @@ class MySqlStore(PortableStore):
 
     def _claim(self, connection: Connection, claim: Claim) -> list[Job]:
         due = self._on_ready_index(self._claimable(claim)).with_for_update(skip_locked=True)
-        jobs = self._jobs(connection, self._for_rows(due))
+        # A job within its share of the page comes whole, so most claims read once. A larger one only tells its size.
+        size, whole = self._tables.size, func.json_array(*due.selected_columns)
+        row = case((size * claim.limit <= PAGE_BYTES, whole), else_=func.json_array(self._tables.jobs.c.id, size))
+        rows = self._rows(connection, due.with_only_columns(row), {})
+        page, _ = first_page((Job(*each) if len(each) == len(FIELDS) else each for each in rows), _size)
+        jobs = [each for each in page if isinstance(each, Job)]
+        jobs += self.get_in(connection, [each[0] for each in page if not isinstance(each, Job)])
         if jobs:
             connection.execute(self._take(claim, [job.id for job in jobs]).with_hint(_BY_KEY))
         for job in jobs:
@@ -271,6 +280,10 @@ def _listed(jobs: Sequence[Job]) -> str:
     if not "".join(ids).isalnum():
         raise ValueError("A job's id must be hex digits.")
     return "'" + "','".join(ids) + "'"
+
+
+def _size(job_or_row: Job | Sequence[Any]) -> int:
+    return job_or_row.characters if isinstance(job_or_row, Job) else int(job_or_row[1])
 
 
 def _update_size(job: Job) -> int:

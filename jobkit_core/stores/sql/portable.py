@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC
 from functools import cached_property
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -30,7 +31,7 @@ from jobkit_core.model.ids import new_id
 from jobkit_core.model.job import ENQUEUED, FIELDS, PROCESSING, UPDATE_FIELDS, Job, all_values
 from jobkit_core.model.times import SECOND
 from jobkit_core.settings import Settings
-from jobkit_core.stores.contract import PAUSED_QUEUE, Claim, Entry, Head, claim_order
+from jobkit_core.stores.contract import PAUSED_QUEUE, Claim, Entry, Head, claim_order, first_page
 from jobkit_core.stores.formats import prepare
 from jobkit_core.stores.patience import Fault
 from jobkit_core.stores.sql.layout import SqlLayout
@@ -219,10 +220,9 @@ class PortableStore(SqlStore):
         return or_(*(c[field] == key for field in ("unique_key", "idempotency_key") if (key := getattr(job, field))))
 
     def _claim(self, connection: Connection, claim: Claim) -> list[Job]:
-        table = self._tables.jobs
-        candidates = self._claimable(claim).with_only_columns(table.c.id)
+        sizes = connection.execute(self._selects.only_sizes(self._claimable(claim))).all()
         claimed: list[Job] = []
-        for ids in chunks(connection.scalars(candidates).all()):
+        for ids in chunks([job_id for job_id, _ in first_page(sizes, itemgetter(1))[0]]):
             connection.execute(self._take(claim, ids))
             claimed += [
                 job for job in self.get_in(connection, ids) if (job.state, job.token) == (PROCESSING, claim.token)

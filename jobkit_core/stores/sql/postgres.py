@@ -50,6 +50,7 @@ _IDENTITY = text(
 class PostgresStore(JsonSqlStore):
     longest_batch = 2 * PAGE
     _ELEMENTS = "jsonb_array_elements(CAST(CAST(:rows AS text) AS jsonb)) AS e"
+    _LENGTH = "octet_length({})"
     _SHARE_LOCK = "FOR SHARE"
     _ENQUEUED = "state = 'enqueued' AND run_at >= :floor"
 
@@ -200,9 +201,10 @@ class PostgresStore(JsonSqlStore):
         return f"CAST({value} AS {kind})"
 
     def _claim(self, run: Run, claimable: str, parameters: dict[str, Any]) -> Sequence[Sequence[Any]]:
+        rows = self._first_page("ctid", f"FROM {self._jobs_name} {claimable} FOR UPDATE SKIP LOCKED")
         statement = (
-            f"UPDATE {self._jobs_name} j SET {self._CLAIMED} WHERE ctid = ANY(ARRAY(SELECT ctid "
-            f"FROM {self._jobs_name} {claimable} FOR UPDATE SKIP LOCKED)) RETURNING {self._claimed_columns}"
+            f"UPDATE {self._jobs_name} j SET {self._CLAIMED} WHERE ctid = ANY(ARRAY({rows})) "
+            f"RETURNING {self._claimed_columns}"
         )
         return run(statement, parameters).fetchall()
 

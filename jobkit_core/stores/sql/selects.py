@@ -42,10 +42,12 @@ class Selects:
         jobs, entries = tables.jobs, tables.entries
         of_kind = select(entries).where(entries.c.kind == bindparam("kind"))
         due = of_kind.where(entries.c.due_at <= bindparam("due_by")).order_by(entries.c.due_at, entries.c.name)
-        self.by_ids, self.of_kind, self.by_keys, self.due = (
+        by_ids = tables.whole_jobs.where(jobs.c.id.in_(bindparam("ids", expanding=True)))
+        self.by_ids, self.sizes_by_ids, self.of_kind, self.by_keys, self.due = (
             shareable(for_rows(statement))
             for statement in (
-                tables.whole_jobs.where(jobs.c.id.in_(bindparam("ids", expanding=True))),
+                by_ids,
+                self.only_sizes(by_ids),
                 of_kind,
                 of_kind.where(entries.c.name.in_(bindparam("keys", expanding=True))),
                 _limited(due),
@@ -57,7 +59,10 @@ class Selects:
     def after_fork(self) -> None:
         self._building = threading.Lock()
 
-    def find(self, query: Query, limit: int) -> Bound:
+    def only_sizes(self, jobs: Select[Any]) -> Select[Any]:
+        return jobs.with_only_columns(self._tables.jobs.c.id, self._tables.size.label("size"))
+
+    def find(self, query: Query, limit: int, *, sizes: bool = False) -> Bound:
         def build() -> Select[Any]:
             job_id = self._id_column(query)
             keys = [self._tables.jobs.c.state, job_id] if self._walks_one_state(query) else [job_id]
@@ -69,9 +74,10 @@ class Selects:
             # If its statistics show fewer jobs than the limit, PostgreSQL sorts a whole new backlog for every page.
             # A limit that it cannot see makes it walk the index.
             hidden = self._tables.dialect == "postgresql" and query.order is not Order.NEWEST
-            return self._for_rows(_limited(self._matching(query).order_by(*order[query.order]), hidden=hidden))
+            jobs = _limited(self._matching(query).order_by(*order[query.order]), hidden=hidden)
+            return self._for_rows(self.only_sizes(jobs) if sizes else jobs)
 
-        return self._bound("find", query, limit, build)
+        return self._bound("sizes" if sizes else "find", query, limit, build)
 
     def count(self, query: Query, cap: int | None) -> Bound:
         def build() -> Select[Any]:

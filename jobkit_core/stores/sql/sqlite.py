@@ -40,6 +40,7 @@ _POLLS_PER_WAIT = 25
 
 class SqliteStore(JsonSqlStore):
     _ELEMENTS = "json_each(:rows) AS e"
+    _LENGTH = "length(CAST({} AS BLOB))"
 
     def __init__(self, settings: Settings, folder: Path) -> None:
         if sqlite3.sqlite_version_info < (3, 35):
@@ -153,7 +154,7 @@ class SqliteStore(JsonSqlStore):
         return f"json_extract(e.value, '$[{position}]')"
 
     def _claim(self, run: Run, claimable: str, parameters: dict[str, Any]) -> Sequence[Sequence[Any]]:
-        rows = f"SELECT rowid FROM {self._ready} {claimable}"
+        rows = self._first_page("rowid", f"FROM {self._ready} {claimable}")
         if not run(f"UPDATE {self._jobs_name} AS j SET {self._CLAIMED} WHERE rowid IN ({rows})", parameters).rowcount:
             return []
         self._claimed_at = time.monotonic()

@@ -106,11 +106,23 @@ class SqlStore(DurableStore):
     def get(self, ids: Collection[str]) -> list[Job]:
         return self._read(lambda connection: self.get_in(connection, ids)) if ids else []
 
+    def sizes(self, ids: Collection[str]) -> dict[str, int]:
+        def sizes(connection: Connection) -> dict[str, int]:
+            found = (self._rows(connection, self._selects.sizes_by_ids, {"ids": some}) for some in chunks(list(ids)))
+            return {job_id: size for rows in found for job_id, size in rows}
+
+        return self._read(sizes)
+
     def find(self, query: Query, limit: int) -> list[Job]:
-        def find(connection: Connection) -> list[Job]:
+        return [Job(*row) for row in self._find(query, limit, sizes=False)]
+
+    def find_sizes(self, query: Query, limit: int) -> list[tuple[str, int]]:
+        return [(job_id, size) for job_id, size in self._find(query, limit, sizes=True)]
+
+    def _find(self, query: Query, limit: int, *, sizes: bool) -> Sequence[Sequence[Any]]:
+        def find(connection: Connection) -> Sequence[Sequence[Any]]:
             selects = self._selects_for(connection, query, ordered_by_id=query.order is not Order.DUE)
-            statement, parameters = selects.find(query, limit)
-            return self._jobs(connection, statement, **parameters)
+            return self._rows(connection, *selects.find(query, limit, sizes=sizes))
 
         return self._read(find)
 

@@ -1,5 +1,7 @@
 """The three tables of a namespace."""
 
+from functools import reduce
+from operator import add
 from typing import Any
 
 from sqlalchemy import (
@@ -11,6 +13,7 @@ from sqlalchemy import (
     Dialect,
     Index,
     Integer,
+    LargeBinary,
     MetaData,
     String,
     Table,
@@ -18,6 +21,8 @@ from sqlalchemy import (
     TextClause,
     Unicode,
     UnicodeText,
+    cast,
+    func,
     literal_column,
     select,
     text,
@@ -25,6 +30,8 @@ from sqlalchemy import (
 )
 from sqlalchemy.dialects.mysql import LONGTEXT
 from sqlalchemy.types import TypeEngine
+
+from jobkit_core.stores.contract import LONG_FIELDS
 
 NOT_ENQUEUED = "state <> 'enqueued'"
 
@@ -55,6 +62,16 @@ def _long(postgres_collation: str | None = None) -> TypeEngine[str]:
 def _searched() -> TypeEngine[str]:
     """Long text that compares by its bytes, whatever the database's locale."""
     return _long("C")
+
+
+def _length(column: Column[str], dialect: str) -> ColumnElement[int]:
+    """In bytes where that is quicker, as counting characters means decoding the text."""
+    length: ColumnElement[int]
+    if dialect == "sqlite":
+        length = func.length(cast(column, LargeBinary))
+    else:
+        length = func.octet_length(column) if dialect in ("postgresql", "mysql") else func.char_length(column)
+    return func.coalesce(length, literal_column("0"), type_=Integer)
 
 
 class Tables:
@@ -115,6 +132,7 @@ class Tables:
         )
         c = jobs.c
         self.whole_jobs = select(*c)
+        self.size: ColumnElement[int] = reduce(add, (_length(c[field], dialect) for field in LONG_FIELDS))
         partial = self.has_partial_indexes
         # SQLite uses a partial index only for a condition that is spelled like its own.
         self.is_unsettled: ColumnElement[bool] = literal_column("unsettled") if partial else c.unsettled == true()

@@ -24,6 +24,7 @@ from jobkit_core.settings import Settings
 from jobkit_core.stores.contract import Joined
 from jobkit_core.stores.formats import missing_schema, prepare
 from jobkit_core.stores.patience import Fault
+from jobkit_core.stores.query import Query
 from jobkit_core.stores.sql.json_store import JsonSqlStore, Rows, Run, versions
 from jobkit_core.stores.sql.layout import SqlLayout
 from jobkit_core.stores.sql.packing import NULL, pack_one
@@ -101,6 +102,13 @@ class SqliteStore(JsonSqlStore):
         if connection.in_nested_transaction():
             event.listen(connection, "release_savepoint", _stay_open)
         return joined
+
+    def find_joined(self, connection: Connection, query: Query, limit: int) -> list[Job]:
+        if self._opened:
+            return self.find(query, limit)
+        # Opening the store could wait for the user's own write lock.
+        statement, parameters = self._selects.find(query, limit)
+        return self._jobs(connection, statement, **parameters)
 
     def close(self) -> None:
         self._connections.close()
@@ -258,4 +266,4 @@ def _stay_open(connection: Connection, name: str, context: None) -> None:
 
     A second savepoint of the same name takes the release, and the first holds the transaction open.
     """
-    connection.dialect.do_savepoint(connection, name)
+    connection.exec_driver_sql(f"SAVEPOINT {name}")

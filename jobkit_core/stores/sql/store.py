@@ -96,6 +96,10 @@ class SqlStore(DurableStore):
         """`get` in a user's transaction."""
         return self.get_in(connection, ids)
 
+    def find_joined(self, connection: Connection, query: Query, limit: int) -> list[Job]:
+        """`find` for a user's transaction. It reads beside it, since its snapshot may be old."""
+        return self.find(query, limit)
+
     def join(self, connection: Connection) -> Joined | None:
         if connection.engine not in self._same_database:
             if not self._is_own_database(connection):
@@ -185,6 +189,9 @@ class _Joined:
 
     def get(self, ids: Collection[str]) -> list[Job]:
         return self.store.get_joined(self.connection, ids)
+
+    def find(self, query: Query, limit: int) -> list[Job]:
+        return self.store.find_joined(self.connection, query, limit)
 
     def update(self, jobs: Sequence[Job]) -> set[str]:
         return self.store.update_in(self.connection, jobs)

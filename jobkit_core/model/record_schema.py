@@ -12,9 +12,8 @@ from pydantic_core import SchemaSerializer, SchemaValidator, core_schema
 
 from jobkit_core.model.errors import InvalidJob
 from jobkit_core.model.inert import is_inert
+from jobkit_core.model.masking import MASK
 from jobkit_core.model.sameness import orm_advice
-
-MASK = "**********"
 
 _CONFIG = core_schema.CoreConfig(
     ser_json_bytes="base64", val_json_bytes="base64", ser_json_inf_nan="strings", hide_input_in_errors=True

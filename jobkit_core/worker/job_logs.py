@@ -3,15 +3,19 @@
 import logging
 from collections import deque
 from contextlib import suppress
-from functools import cache
+from functools import cache, lru_cache
+from pathlib import PurePath
 from typing import Any
 
 from jobkit_core.model.handler import running_job
+from jobkit_core.model.masking import masked
 from jobkit_core.model.text import shortened
 from jobkit_core.worker.context import AttemptContext
 
 MAX_LINES = 100
 MAX_LINE_LENGTH = 500
+
+_STANDARD_LIBRARY = PurePath(logging.__file__).parent.parent
 
 
 @cache
@@ -37,10 +41,30 @@ def _attach(record: logging.LogRecord, ctx: AttemptContext) -> None:
     }
     for name, value in fields.items():
         vars(record).setdefault(name, value)
-    # Debug lines stay out of the store: that is where libraries print headers and parameters.
-    if record.levelno >= logging.INFO and record.name != "jobkit":
-        attempt = ctx.current
-        if attempt.logs is None:
-            attempt.logs = deque(maxlen=MAX_LINES)
-        with suppress(Exception):  # logging reports a bad format itself
-            attempt.logs.append(shortened(f"{record.levelname} {record.name}: {record.getMessage()}", MAX_LINE_LENGTH))
+    attempt = ctx.current
+    with suppress(Exception):  # logging reports a bad format itself
+        if _is_kept(record, attempt.plan.definition.handler.__module__):
+            line = masked(f"{record.levelname} {record.name}: {record.getMessage()}")
+            if attempt.logs is None:
+                attempt.logs = deque(maxlen=MAX_LINES)
+            attempt.logs.append(shortened(line, MAX_LINE_LENGTH))
+
+
+def _is_kept(record: logging.LogRecord, handler_module: str) -> bool:
+    """Below WARNING, libraries log their requests and parameters, which do not belong in the store."""
+    if record.levelno < logging.INFO or record.name == "jobkit":
+        return False
+    if record.levelno >= logging.WARNING or (library := _installed_package(record.pathname)) is None:
+        return True
+    # The app may be installed like a library, or reach its own logger through one.
+    return handler_module.partition(".")[0] in (library, record.name.partition(".")[0])
+
+
+@lru_cache(1024)
+def _installed_package(file: str) -> str | None:
+    """The top-level name of a file in `site-packages` or the standard library."""
+    path = PurePath(file)
+    for part in (path, *path.parents):
+        if part.parent.name in ("site-packages", "dist-packages") or part.parent == _STANDARD_LIBRARY:
+            return part.stem
+    return None

@@ -11,6 +11,7 @@ from werkzeug.local import LocalProxy
 
 from jobkit_core import ConfigurationError, JobManager
 from jobkit_core.hosted import no_kit
+from jobkit_core.model.signatures import is_unresolved, signature
 from jobkit_flask.services import EXTENSION, registry_of, services_for
 
 T = TypeVar("T")
@@ -37,12 +38,8 @@ def inject(view: Callable[..., T]) -> Callable[..., T]:
 
     @cache
     def parameters() -> list[inspect.Parameter]:
-        resolved = []
-        for each in inspect.signature(view).parameters.values():
-            if isinstance(each.annotation, str):
-                each = each.replace(annotation=_evaluated(each.annotation, view))
-            resolved.append(each)
-        return resolved
+        declared = signature(view).parameters.values()
+        return [each.replace(annotation=_evaluated(each.annotation, view)) for each in declared]
 
     def services(given: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
         missing = [each for each in parameters()[len(given) :] if each.name not in named]
@@ -51,7 +48,7 @@ def inject(view: Callable[..., T]) -> Callable[..., T]:
             if each.name not in kinds and each.default is each.empty and each.kind not in _VARIADIC:
                 raise ConfigurationError(
                     f"Nothing can supply {each.name!r} to {view.__name__}(). Annotate it with JobManager "
-                    "or with a type that is registered with svcs."
+                    "or with a type that is registered with svcs, imported outside TYPE_CHECKING."
                 )
         container = svcs.flask.svcs_from()
         return {name: container if kind is svcs.Container else container.get(kind) for name, kind in kinds.items()}
@@ -70,9 +67,10 @@ def inject(view: Callable[..., T]) -> Callable[..., T]:
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
-def _evaluated(annotation: str, view: Callable[..., object]) -> object:
+def _evaluated(annotation: object, view: Callable[..., object]) -> object:
     """One at a time, so that a name imported only for type checking spoils no other parameter."""
     try:
-        return eval(annotation, inspect.unwrap(view).__globals__)
+        kind = eval(annotation, inspect.unwrap(view).__globals__) if isinstance(annotation, str) else annotation
     except NameError:
         return inspect.Parameter.empty
+    return inspect.Parameter.empty if is_unresolved(kind) else kind

@@ -9,6 +9,8 @@ import svcs
 from flask import Flask
 
 from jobkit_core import AsyncJobManager, ConfigurationError, JobManager
+from jobkit_core.model.signatures import is_unresolved
+from jobkit_core.pipeline.activation import type_not_found
 from jobkit_core.settings import PREFIX
 
 EXTENSION = "jobkit"
@@ -44,6 +46,8 @@ def services_for(parameters: Iterable[inspect.Parameter], registry: svcs.Registr
     found: dict[str, Any] = {}
     for parameter in parameters:
         wanted = parameter.annotation
+        if is_unresolved(wanted):
+            raise type_not_found(f"The parameter {parameter.name!r}", inspect.formatannotation(wanted))
         optional = get_origin(wanted) in (Union, UnionType) and get_args(wanted)[1:] == (NoneType,)
         for kind in (wanted, get_args(wanted)[0]) if optional else (wanted,):
             if kind is svcs.Container or kind in registry:

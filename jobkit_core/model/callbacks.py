@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable
 
 from jobkit_core.model.errors import ConfigurationError
+from jobkit_core.model.signatures import signature
 
 
 def check_callback(function: Callable[..., object], what: str, *parameters: str) -> None:
@@ -11,10 +12,10 @@ def check_callback(function: Callable[..., object], what: str, *parameters: str)
     if inspect.iscoroutinefunction(function):
         raise ConfigurationError(f"{form}, not an async one.")
     try:
-        signature = inspect.signature(function, follow_wrapped=False)
+        declared = signature(function, follow_wrapped=False)
     except ValueError:
         return  # many built-in functions have no signature
     try:
-        signature.bind(*parameters)
+        declared.bind(*parameters)
     except TypeError:
-        raise ConfigurationError(f"{form}, not of {signature}.") from None
+        raise ConfigurationError(f"{form}, not of {declared}.") from None

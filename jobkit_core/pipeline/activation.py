@@ -8,6 +8,7 @@ from operator import call
 from typing import Any
 
 from jobkit_core.model.errors import ConfigurationError
+from jobkit_core.model.signatures import signature
 from jobkit_core.pipeline.threads import Loops
 
 Activator = Callable[[type[Any]], AbstractContextManager[Any] | AbstractAsyncContextManager[Any]]
@@ -101,12 +102,18 @@ class _ByActivator(Activation):
 
 
 def constructor_parameters(cls: type, *, resolved: bool = False) -> list[inspect.Parameter]:
-    """`resolved` evaluates annotations that are strings."""
-    try:
-        parameters = inspect.signature(cls, eval_str=resolved).parameters.values()
-    except NameError as error:
-        raise ConfigurationError(
-            f"The constructor of {cls.__name__} names a type that cannot be found ({error}). "
-            "Import it at the top level of that module, outside TYPE_CHECKING."
-        ) from None
+    """`resolved` evaluates annotations that are strings. From Python 3.14 on, others may hold a `ForwardRef`."""
+    parameters = signature(cls).parameters.values()
+    if resolved and any(isinstance(each.annotation, str) for each in parameters):
+        try:
+            parameters = inspect.signature(cls, eval_str=True).parameters.values()
+        except NameError as error:
+            raise type_not_found(f"The constructor of {cls.__name__}", str(error)) from None
     return [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+
+
+def type_not_found(where: str, which: str) -> ConfigurationError:
+    return ConfigurationError(
+        f"{where} names a type that cannot be found ({which}). "
+        "Import it at the top level of that module, outside TYPE_CHECKING."
+    )

@@ -17,6 +17,7 @@ from jobkit_core.model.info import JobInfo, Progress, job_info
 from jobkit_core.model.job import BATCH_NAME, FINISHED, Job
 from jobkit_core.model.options import JobOptions, check_defaults, options_of
 from jobkit_core.model.sameness import field_names
+from jobkit_core.model.signatures import signature
 
 HandlerClass = type[Handler[Any]]
 
@@ -176,7 +177,7 @@ def _type_argument(cls: type) -> object:
 def _check_handle(handler: HandlerClass) -> None:
     handle = handler.handle
     try:
-        inspect.signature(handle).bind("self", "job", "ctx")
+        signature(handle).bind("self", "job", "ctx")
         usable = not (inspect.isgeneratorfunction(handle) or inspect.isasyncgenfunction(handle))
     except TypeError:
         usable = False

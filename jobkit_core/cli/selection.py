@@ -18,7 +18,9 @@ def _not_blank(context: click.Context, parameter: click.Parameter, value: str | 
     return value
 
 
-def _states(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> tuple[str, ...]:
+def _states(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> tuple[str, ...] | None:
+    if not values:
+        return None
     try:
         return query_for(None, state=[name for value in values for name in value.split(",")]).states
     except InvalidJob as error:

@@ -8,9 +8,8 @@ from typing import Self, Unpack
 from jobkit_core.client.batch import OpenBatch
 from jobkit_core.client.enqueuer import Enqueuer
 from jobkit_core.client.queues import list_queues, set_paused
-from jobkit_core.client.search import query_for
+from jobkit_core.client.search import job_id_of, query_for
 from jobkit_core.model.errors import InvalidJob, InvalidSchedule, JobKitError, JobNotFound, WaitTimeout
-from jobkit_core.model.ids import parse_id
 from jobkit_core.model.info import JobInfo, QueueInfo, RecurringInfo, WorkerInfo
 from jobkit_core.model.job import FINISHED, UNFINISHED, Job
 from jobkit_core.model.managers import (
@@ -109,11 +108,10 @@ class StoreManager(JobManager):
         return [member.info(now) for member in self._backend.roster.members()]
 
     def add_recurring(self, recurring: Recurring) -> None:
-        backend = self._backend
-        backend.schedules.save([schedule_of(recurring, backend.catalog, self._tenant, declared=False)])
+        self._backend.schedules.add(schedule_of(recurring, self._backend.catalog, self._tenant, declared=False))
 
     def remove_recurring(self, id: str) -> bool:
-        return self._backend.schedules.edit(self._schedule_key(id), lambda _: None)
+        return self._backend.schedules.remove(self._schedule_key(id))
 
     def trigger_recurring(self, id: str) -> str:
         if schedule := self._backend.schedules.get(self._schedule_key(id)):
@@ -136,7 +134,7 @@ class StoreManager(JobManager):
             raise TypeError(str(error).replace(query_for.__name__, "find")) from None
 
     def _visible(self, id: str) -> list[Job]:
-        jobs = self._backend.store.get([job_id]) if (job_id := parse_id(id)) else []
+        jobs = self._backend.store.get([job_id]) if (job_id := job_id_of(id)) else []
         return [job for job in jobs if self._tenant in (None, job.tenant)]
 
     def _required(self, id: str) -> Job:

@@ -26,37 +26,63 @@ def query_for(
     text: object = None,
     before: object = None,
 ) -> Query:
-    """A blank filter, as an empty form field gives, is no filter."""
-    for option, value in (("name", name), ("batch", batch), ("parent", parent)):
-        if value and not isinstance(value, str | int | UUID):
-            meant = "the job's stored name, as in name='SendEmail'" if option == "name" else "an id, such as batch.id"
-            raise InvalidJob(f"{option} must be {meant}, not {value!r:.80}.")
+    """Only `None` is no filter. A blank one is refused, since the caller may go on to delete whatever matches."""
     cursor = parse_id(before) if before else None
     if before and not cursor:
-        raise InvalidJob(f"before must be the id of the last job seen, not {before!r}.")
-    if len(str(text)) > _MOST_TEXT:
+        raise InvalidJob(f"before must be the id of the last job seen, not {before!r:.80}.")
+    needle = _trimmed(_text(text, "text", "the text to look for"))
+    if needle and len(needle) > _MOST_TEXT:
         raise InvalidJob(f"text may have at most {_MOST_TEXT:,} characters.")
     return Query(
-        states=_states(state),
+        states=() if state is None else _states(state),
         tenant=tenant,
-        name=_trimmed(name),
-        queue=_trimmed(queue),
-        batch_id=(parse_id(batch) or _NO_JOB) if batch else None,
-        parent_id=(parse_id(parent) or _NO_JOB) if parent else None,
-        correlation_id=storable(str(correlation_id)) if correlation_id else None,
+        name=_trimmed(_stored(name, "name", "the job's stored name, as in name='SendEmail'")),
+        queue=_trimmed(_stored(queue, "queue", "a queue's name")),
+        batch_id=_related(batch, "batch"),
+        parent_id=_related(parent, "parent"),
+        correlation_id=_stored(correlation_id, "correlation_id", "text"),
         # NUL stands escaped in stored JSON, so it can be searched for.
-        text=str(text).strip().encode(errors="replace").decode() or None if text else None,
+        text=needle and needle.encode(errors="replace").decode(),
         before=cursor,
     )
 
 
-def _trimmed(value: object) -> str | None:
-    return storable(str.__str__(value) if isinstance(value, str) else str(value)).strip() or None if value else None
+def job_id_of(value: object, what: str = "id") -> str | None:
+    """The id that a caller gave, or `None` if no job can have it. A job or a batch in its place is refused."""
+    if value is not None and not isinstance(value, str | UUID):
+        raise InvalidJob(f"{what} must be a job's id, such as job.id or batch.id, not {value!r:.80}.")
+    return parse_id(value)
+
+
+def _text(value: object, option: str, meant: str) -> str | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, str | int | UUID):
+        raise InvalidJob(f"{option} must be {meant}, not {value!r:.80}.")
+    text = str.__str__(value) if isinstance(value, str) else str(value)  # a string enum's value, not its member
+    if not text.strip():
+        raise InvalidJob(f"{option} is blank. To match every job, leave it out or pass None.")
+    return text
+
+
+def _stored(value: object, option: str, meant: str) -> str | None:
+    text = _text(value, option, meant)
+    return text and storable(text)
+
+
+def _trimmed(text: str | None) -> str | None:
+    return text and text.strip()
+
+
+def _related(value: object, option: str) -> str | None:
+    return _text(value, option, "an id, such as batch.id") and (job_id_of(value, option) or _NO_JOB)
 
 
 def _states(given: object) -> tuple[str, ...]:
-    states = given if isinstance(given, Iterable) and not isinstance(given, str) else [given] if given else []
+    states = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    if not states:
+        raise InvalidJob("state is empty. To match every job, leave it out or pass None.")
     try:
         return tuple(dict.fromkeys(State(str(state).strip().lower()).value for state in states))
     except ValueError:
-        raise InvalidJob(f"state must be one of {', '.join(State)}, not {given!r}.") from None
+        raise InvalidJob(f"state must be one of {', '.join(State)}, not {given!r:.80}.") from None

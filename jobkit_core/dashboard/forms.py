@@ -65,26 +65,29 @@ class JobFilter(Cursor):
         return {name: self[name].data for name in _CONDITIONS if self[name].data}
 
     def query(self, tenant: str | None) -> Query:
+        """A field that was left empty is no filter."""
         retries = self.state.data == RETRIES
         query = query_for(
             tenant,
-            state=SCHEDULED if retries else self.state.data,
-            text=self.q.data,
-            **{name: self[name].data for name in ("name", "queue", "correlation_id", "batch", "parent", "before")},
+            state=SCHEDULED if retries else self.state.data or None,
+            text=self.q.data or None,
+            **{name: self[name].data or None for name in _SAME_NAME},
         )
         return replace(query, retried=retries, error_type=storable(self.error_type.data or "") or None)
 
 
 _CONDITIONS = ("state", "q", "name", "queue", "correlation_id", "error_type", "batch", "parent")
+_SAME_NAME = ("name", "queue", "correlation_id", "batch", "parent", "before")  # in a form and in `query_for`
 
 
 class BulkChange(JobFilter):
-    """`before`, `after` and `counted_at` hold a confirmed change to the jobs that were counted for it."""
+    """`before`, `after`, `counted` and `counted_at` hold a confirmed change to the jobs that were counted for it."""
 
     action = _choice("action", *get_args(Action))
     scope = _choice("scope", "ticked", "matching")
     confirmed = _choice("confirmed", "", "yes")
     after = _job_id("after")
+    counted = _whole_number("counted", 2**62)
     counted_at = _whole_number("counted_at", 2**62)
 
 

@@ -11,7 +11,7 @@ from jobkit_core.dashboard.rendering import Links, html
 from jobkit_core.dashboard.routes import Route
 from jobkit_core.dashboard.visit import Visit
 from jobkit_core.model.access import Access
-from jobkit_core.model.errors import ConfigurationError, InvalidJob, StoreUnavailable
+from jobkit_core.model.errors import ConfigurationError, InvalidJob, InvalidSchedule, StoreUnavailable
 from jobkit_core.runtime import Runtime
 
 log = logging.getLogger("jobkit")
@@ -47,7 +47,7 @@ class Site:
             return _protected(self._visit(route, request, _access(verdict), url))
         except Refusal as refusal:
             return self.refuse(refusal, url)
-        except InvalidJob as error:
+        except (InvalidJob, InvalidSchedule) as error:
             return self.refuse(Refusal(HTTPStatus.BAD_REQUEST, str(error)), url)
         except (StoreUnavailable, ConfigurationError) as error:
             log.warning("The dashboard could not answer. %s", error)

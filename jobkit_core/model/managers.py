@@ -113,7 +113,10 @@ class _UnawaitedVerbs(ABC):
 
 
 class JobManager(_UnawaitedVerbs):
-    """Enqueues, reads and controls jobs. Every verb may raise `StoreUnavailable`."""
+    """Enqueues, reads and controls jobs. Every verb may raise `StoreUnavailable`.
+
+    A verb that takes a job's `id` raises `InvalidJob` for something else in its place, such as a `JobInfo`.
+    """
 
     @abstractmethod
     def enqueue(self, record: object, **options: Unpack[EnqueueOptions]) -> str:
@@ -152,7 +155,7 @@ class JobManager(_UnawaitedVerbs):
         """Matching jobs, newest first. `before` is the last id seen; `limit=None` returns all.
 
         `state` is one or several. `batch` and `parent` are ids. `text` is looked for in arguments and errors.
-        A bad filter raises `InvalidJob`.
+        `None` is no filter. A blank or empty filter, or one of the wrong type, raises `InvalidJob`.
         """
 
     @abstractmethod
@@ -200,12 +203,13 @@ class JobManager(_UnawaitedVerbs):
     def add_recurring(self, recurring: Recurring) -> None:
         """Adds a schedule, or updates the one with this id and keeps its pause.
 
-        Its record is checked as by `enqueue`, so this raises `UnknownJob` and `InvalidJob`.
+        Its record is checked as by `enqueue`, so this raises `UnknownJob` and `InvalidJob`. The id of a schedule
+        that this kit declares raises `InvalidSchedule`.
         """
 
     @abstractmethod
     def remove_recurring(self, id: str) -> bool:
-        """Removes a schedule, and returns whether it existed. A declared one returns when a worker next starts."""
+        """Removes a schedule, and returns whether it existed. One that is declared in code raises `InvalidSchedule`."""
 
     @abstractmethod
     def trigger_recurring(self, id: str) -> str:

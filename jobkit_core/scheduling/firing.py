@@ -52,6 +52,7 @@ class Firing:
 
     def fire_due(self, running_since: int) -> int | None:
         """Fires up to ten pages of schedules. Returns when to look next, if that is soon."""
+        self._schedules.review()
         now = self._store.now()
         # Due schedules that are not this worker's to fire stay at the front, so the page reaches past them.
         coming = self._store.read_due(KIND, now + SECOND, self._left_to_others + 1)

@@ -1,5 +1,7 @@
 """Keeps the store's schedules: add, change, remove and list."""
 
+import logging
+import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -10,11 +12,18 @@ from jobkit_core.model.recurring import Recurring
 from jobkit_core.model.times import seconds, to_datetime
 from jobkit_core.pipeline.catalog import Catalog
 from jobkit_core.pipeline.wakeups import Wakeups
+from jobkit_core.scheduling.declarations import Declaration, clashes, upheld
 from jobkit_core.scheduling.roster import Roster
 from jobkit_core.scheduling.ticks import KIND, Schedule, schedule_key, updated
 from jobkit_core.stores.contract import Entry, Store
 
+log = logging.getLogger("jobkit")
+
 Edit = Callable[[Schedule | None], Schedule | None]
+
+# In seconds.
+_REVIEW_INTERVAL = 5.0
+_WARNING_INTERVAL = 600.0
 
 
 def schedule_of(recurring: Recurring, catalog: Catalog, tenant: str | None, *, declared: bool) -> Schedule:
@@ -51,7 +60,7 @@ class Schedules:
         self._wakeups = wakeups
         self._in_code = list(declared)
         self._declared: dict[str, Schedule] | None = None
-        self._introduced = False
+        self._review_at = self._warn_at = 0.0
 
     @property
     def declared(self) -> dict[str, Schedule]:
@@ -61,14 +70,62 @@ class Schedules:
             self._declared = {schedule.key: schedule for schedule in schedules}
         return self._declared
 
+    @property
+    def declarations(self) -> list[str]:
+        """For a worker's profile: the key of each declared schedule, and what it is declared as."""
+        return [*self.declared, *(str(Declaration.of(each)) for each in self.declared.values())]
+
+    def add(self, schedule: Schedule) -> None:
+        if schedule.key in self.declared:
+            raise InvalidSchedule(
+                f"The schedule {schedule.id!r} is declared in code, so the next worker to start would undo this. "
+                "Change it in recurring=[...], or use another id."
+            )
+        self.save([schedule])
+
     def save(self, schedules: Iterable[Schedule]) -> None:
         now = self._store.now()
-        self._edit({new.key: partial(updated, new=new, now=now) for new in schedules})
+        self._edit({new.key: partial(self._replaced, new=new, now=now) for new in schedules})
+
+    def remove(self, key: str) -> bool:
+        def removed(old: Schedule | None) -> None:
+            if old and old.declared:
+                raise InvalidSchedule(
+                    f"The schedule {old.id!r} is declared in code, and would come back. "
+                    "Delete it there, which ends it, or pause it."
+                )
+
+        return self.edit(key, removed)
+
+    def review(self) -> None:
+        """For a worker: stores its declarations where no live worker stands behind the stored one, and logs clashes.
+
+        So when a clash or a rolling deploy ends, the code that is left decides, whichever started last.
+        """
+        if not self.declared or time.monotonic() < self._review_at:
+            return
+        self._review_at = time.monotonic() + _REVIEW_INTERVAL
+        stored = [Schedule.of(entry) for entry in self._store.read(KIND, self.declared)]
+        in_force = set(map(Declaration.of, stored))
+        differing = [own for own in self.declared.values() if Declaration.of(own) not in in_force]
+        if not differing:
+            return
+        live = self._roster.live()
+        kept = upheld(stored, live)
+        self.save(own for own in differing if own.key not in kept)
+        if time.monotonic() >= self._warn_at and (found := clashes(self._store, live)):
+            self._warn_at = time.monotonic() + _WARNING_INTERVAL
+            for clash in found:
+                log.warning("%s %s", clash.message, clash.fix)
 
     def edit(self, key: str, edit: Edit) -> bool:
         """`edit` gets and gives `None` for no schedule. Returns whether anything changed."""
-        self._introduce_declared()
-        return bool(self._edit({key: edit}))
+
+        def edit_in_force(stored: Schedule | None) -> Schedule | None:
+            old = stored or self._as_declared(key)
+            return stored if (new := edit(old)) == old else new
+
+        return bool(self._edit({key: edit_in_force}))
 
     def set_paused(self, key: str, paused: bool) -> bool:
         def switch(old: Schedule | None) -> Schedule | None:
@@ -79,28 +136,31 @@ class Schedules:
         return self.edit(key, switch)
 
     def get(self, key: str) -> Schedule | None:
-        self._introduce_declared()
-        return next(map(Schedule.of, self._store.read(KIND, [key])), None)
+        return next(map(Schedule.of, self._store.read(KIND, [key])), None) or self._as_declared(key)
 
     def list(self, tenant: str | None) -> list[RecurringInfo]:
         """Leaves out a declared schedule that neither this kit nor any live worker declares any more."""
-        self._introduce_declared()
         alive = {
             *self.declared,
             *(key for member in self._roster.live() for key in member.profile.declared_schedules),
         }
-        schedules = map(Schedule.of, self._store.read(KIND))
+        stored = {entry.key: Schedule.of(entry) for entry in self._store.read(KIND)}
+        schedules = [*stored.values(), *filter(None, map(self._as_declared, self.declared.keys() - stored.keys()))]
         visible = (
             each for each in schedules if tenant in (None, each.tenant) and (not each.declared or each.key in alive)
         )
         return sorted(map(self._info, visible), key=lambda info: (info.id, info.tenant or ""))
 
-    def _introduce_declared(self) -> None:
-        """A process that runs no worker adds what is missing, and leaves updates to the workers."""
-        if not self._introduced:
-            now = self._store.now()
-            self._edit({key: partial(_unless_stored, new=new, now=now) for key, new in self.declared.items()})
-            self._introduced = True
+    def _as_declared(self, key: str) -> Schedule | None:
+        """Stands in for a declared schedule that no worker has stored yet, so that reading need not write."""
+        return updated(None, self.declared[key], self._store.now()) if key in self.declared else None
+
+    def _replaced(self, old: Schedule | None, new: Schedule, now: int) -> Schedule:
+        if old and new.declared and self._catalog.by_name.get(old.name) is not self._catalog.by_name[new.name]:
+            if not old.declared:  # another app added it, and no code would bring it back
+                return old
+            log.warning("The schedule %r now enqueues %s in place of %s", new.id, new.name, old.name)
+        return updated(old, new, now)
 
     def _edit(self, edits: Mapping[str, Edit]) -> int:
         changed = 0
@@ -137,7 +197,3 @@ class Schedules:
             last_run_at=to_datetime(schedule.last_run_at) if schedule.last_run_at else None,
             last_job_id=schedule.last_job_id,
         )
-
-
-def _unless_stored(old: Schedule | None, new: Schedule, now: int) -> Schedule:
-    return old or updated(None, new, now)

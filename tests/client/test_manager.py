@@ -118,7 +118,7 @@ def test_find_and_count_filter_and_page_newest_first(make_kit):
     for filters, expected in [
         ({"state": " Failed "}, [failed]),
         ({"state": [State.FAILED, State.SUCCEEDED]}, [failed, done]),
-        ({"name": "Other", "queue": ""}, [failed]),
+        ({"name": "Other", "queue": None}, [failed]),
         ({"queue": "default", "name": "Task"}, [done]),
         ({"text": "ada 100%"}, [done]),
         ({"text": "DISK BROKE"}, [failed]),

@@ -79,11 +79,7 @@ def resume(backend: Backend, schedule: Schedule) -> None:
 @_on_one
 def remove(backend: Backend, schedule: Schedule) -> None:
     """Removes a schedule that was added at run time."""
-    if schedule.declared:
-        raise click.ClickException(
-            f"{schedule.id!r} is declared in code, and would come back. Delete it there, or pause it."
-        )
-    changed = backend.schedules.edit(schedule.key, lambda _: None)
+    changed = backend.schedules.remove(schedule.key)
     report({"id": schedule.id, "changed": changed}, f"Removed {schedule.id!r}.")
 
 

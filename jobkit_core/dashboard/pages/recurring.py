@@ -41,7 +41,7 @@ def switch(visit: Visit, *, paused: bool) -> Response:
 
 def remove(visit: Visit) -> Response:
     schedule = _chosen(visit, "remove_recurring")
-    visit.backend.schedules.edit(schedule.key, lambda _: None)
+    visit.backend.schedules.remove(schedule.key)
     return visit.redirect(visit.url("/recurring"), f"Removed {schedule.id}.")
 
 

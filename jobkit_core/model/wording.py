@@ -27,3 +27,8 @@ def outcome(action: str, changed: int, asked: int) -> str:
         return f"{DONE[action]} {counted(changed, 'job')}."
     done = f"{DONE[action]} {changed:,} of {counted(asked, 'job')}." if changed else "Nothing was changed."
     return f"{done} {WHY_NOT[action]}"
+
+
+def with_left_alone(text: str, jobs: int) -> str:
+    """`jobs` were confirmed, and no longer matched when their turn came."""
+    return f"{text} {counted(jobs, 'job')} had changed meanwhile." if jobs > 0 else text

@@ -45,8 +45,8 @@ class Control:
             deleted += len(doomed) - len(lost)
             if any(job.is_batch for job in released):  # members that went with their batch
                 deleted += len(lost) - len(remaining)
-            versions = {job.id: job.version for job in doomed}
-            jobs = [job for job in remaining if job.state != PROCESSING and job.version != versions[job.id]]
+            as_read = {job.id: job for job in doomed}
+            jobs = [job for job in remaining if _may_still_go(as_read[job.id], job)]
         return deleted
 
     def _retry(self, jobs: Sequence[Job], actor: str | None) -> set[str]:
@@ -83,6 +83,12 @@ class Control:
                 for members in pages(self._store, Query(batch_id=job.id, states=FINISHED)):
                     self._release_dependants([_outside_batch(member) for member in members])
                     self._store.delete(self._store.get([member.id for member in members]))
+
+
+def _may_still_go(as_read: Job, job: Job) -> bool:
+    """For a job whose delete lost to another write. It stays if it is locked, or has been started or retried."""
+    was_retried = as_read.state in FINISHED and job.state not in FINISHED
+    return job.version != as_read.version and job.state != PROCESSING and not was_retried
 
 
 def _is_linked(job: Job) -> bool:

@@ -13,10 +13,10 @@ from jobkit_core.cli.actor import actor
 from jobkit_core.cli.output import report
 from jobkit_core.cli.selection import filter_options
 from jobkit_core.cli.target import Target, target_options
-from jobkit_core.client.bulk import Action, apply_to_matching, verb_for
+from jobkit_core.client.bulk import Action, Confirmed, apply_to_matching, verb_for
 from jobkit_core.client.search import query_for
 from jobkit_core.model.job import CANCELLED, ENQUEUED, FAILED, FINISHED, PROCESSING, UNFINISHED
-from jobkit_core.model.wording import DONE, WHY_NOT, counted
+from jobkit_core.model.wording import DONE, WHY_NOT, counted, with_left_alone
 from jobkit_core.runtime import Runtime
 from jobkit_core.stores.query import Query
 
@@ -61,31 +61,37 @@ def _on_ids(runtime: Runtime, verb: _Verb, given: Sequence[str], dry_run: bool) 
 
 
 def _on_matches(runtime: Runtime, verb: _Verb, query: Query, dry_run: bool, yes: bool) -> None:
-    total = runtime.backend.store.count(query)
+    store, confirmed = runtime.backend.store, None
+    counted_at, total = store.now(), store.count(query)
     if dry_run:
         return _report(verb, total, None)
-    if total and not yes and sys.stdin.isatty():
+    if not total:  # nothing was asked, so a job that comes to match now must not change
+        return _report(verb, 0, 0)
+    if not yes and sys.stdin.isatty():
         click.confirm(f"{verb.action.capitalize()} {counted(total, 'job')}?", abort=True, err=True)
-    matched = changed = 0
+        confirmed = Confirmed(total, counted_at)
+    pages = apply_to_matching(runtime.backend, verb.action, query, actor=actor(), confirmed=confirmed)
+    matched = changed = left_alone = 0
     console = Console(stderr=True)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     try:
         with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
             bar = progress.add_task(verb.action.capitalize(), total=total)
-            for in_page, changed_in_page in apply_to_matching(runtime.backend, verb.action, query, actor=actor()):
+            for in_page, changed_in_page in pages:
                 matched, changed = matched + in_page, changed + changed_in_page
                 progress.update(bar, completed=matched)
+        left_alone = total - matched if confirmed else 0
     finally:  # after an outage or Ctrl+C too, since what was done stays done
-        _report(verb, matched, changed)
+        _report(verb, matched, changed, left_alone)
     return None
 
 
-def _report(verb: _Verb, matched: int, changed: int | None) -> None:
+def _report(verb: _Verb, matched: int, changed: int | None, left_alone: int = 0) -> None:
     if changed is None:
         text = f"Found {counted(matched, 'job')}, and changed nothing."
     else:
         text = f"{DONE[verb.action]} {counted(changed, 'job')}" + (f" of {matched:,}." if changed < matched else ".")
-    report({"matched": matched, "changed": changed or 0}, text)
+    report({"matched": matched, "changed": changed or 0}, with_left_alone(text, left_alone))
 
 
 retry = _command(

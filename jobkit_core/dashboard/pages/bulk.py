@@ -7,7 +7,7 @@ from http import HTTPStatus
 from typing import cast
 
 from jobkit_core.client import scan
-from jobkit_core.client.bulk import Action, apply_to_matching, verb_for
+from jobkit_core.client.bulk import Action, Confirmed, apply_to_matching, verb_for
 from jobkit_core.dashboard.forms import BulkChange, checked
 from jobkit_core.dashboard.messages import Refusal, Response
 from jobkit_core.dashboard.visit import Visit
@@ -31,45 +31,54 @@ _APPLIES_TO = {
 def change(visit: Visit) -> Response:
     form = checked(BulkChange, visit.form)
     action = cast(Action, form.action.data)
-    return (_change_ticked if form.scope.data == "ticked" else _change_matching)(visit, form, action)
+    query = form.query(visit.tenant)
+    states = tuple(state for state in _APPLIES_TO[action] if state in query.every_state)
+    if not states:
+        return _back(visit, form, wording.outcome(action, 0, 1))
+    in_scope = _change_ticked if form.scope.data == "ticked" else _change_matching
+    return in_scope(visit, form, action, replace(query, states=states), form.counted_at.data or visit.store.now())
 
 
-def _change_ticked(visit: Visit, form: BulkChange, action: Action) -> Response:
+def _change_ticked(visit: Visit, form: BulkChange, action: Action, query: Query, counted_at: int) -> Response:
     ids = [job_id for each in visit.form.getlist("id") if (job_id := parse_id(each))]
     if len(ids) < len(visit.form.getlist("id")):
         raise Refusal(HTTPStatus.BAD_REQUEST, "Each id must be a job's id.")
-    jobs = visit.jobs(ids)[::-1]
-    if not jobs:
+    ticked = visit.jobs(ids)[::-1]
+    if not ticked:
         return _back(visit, form, "Those jobs are gone." if ids else "Tick at least one job first.")
+    jobs = [job for job in ticked if job.state in query.states]
     if form.confirmed.data:
+        jobs = Confirmed(len(jobs), counted_at).among(jobs, query)
         visit.audit(action, [job.id for job in jobs])
         changed = verb_for(visit.backend, action)(jobs, visit.actor)
-        return _back(visit, form, wording.outcome(action, changed, len(jobs)))
-    if jobs := [job for job in jobs if job.state in _APPLIES_TO[action]]:
-        return _ask(visit, form, len(jobs), jobs, [("id", job.id) for job in jobs])
-    return _back(visit, form, wording.outcome(action, 0, 1))
+        return _back(visit, form, _outcome(action, changed, len(jobs), len(ticked)))
+    if jobs:
+        return _ask(visit, form, len(jobs), jobs, [("counted_at", counted_at), *(("id", job.id) for job in jobs)])
+    refused = [job for job in ticked if job.state not in _APPLIES_TO[action]]
+    return _back(visit, form, _outcome(action, 0, len(refused), len(ticked)))
 
 
-def _change_matching(visit: Visit, form: BulkChange, action: Action) -> Response:
-    query = form.query(visit.tenant)
-    states = tuple(state for state in _APPLIES_TO[action] if not query.states or state in query.states)
-    if not states:
-        return _back(visit, form, wording.outcome(action, 0, 1))
-    counted_at = form.counted_at.data or visit.store.now()
-    # An old job that fails while the question is on the screen was not counted, and must not be deleted.
-    finished_before = counted_at if set(states) <= set(FINISHED) else None
-    query = replace(query, states=states, after=form.after.data or None, finished_before=finished_before)
-    if not form.confirmed.data:
+def _change_matching(visit: Visit, form: BulkChange, action: Action, query: Query, counted_at: int) -> Response:
+    # When it asks about the rest, the number leaves out the jobs that have finished since the first question.
+    finished_before = counted_at + 1 if set(query.states) <= set(FINISHED) else None
+    query = replace(query, after=form.after.data or None, finished_before=finished_before)
+    if not (form.confirmed.data and form.counted.data):
         return _ask_of_matching(visit, form, query, counted_at)
+    confirmed = Confirmed(form.counted.data, counted_at)
+    pages = apply_to_matching(visit.backend, action, query, actor=visit.actor, confirmed=confirmed)
     deadline, seen, changed = time.monotonic() + _ACTING, 0, 0
     try:
-        for page_seen, page_changed in apply_to_matching(visit.backend, action, query, actor=visit.actor):
+        for page_seen, page_changed in pages:
             seen, changed = seen + page_seen, changed + page_changed
-            if time.monotonic() > deadline:
+            if seen < confirmed.jobs and time.monotonic() > deadline:
                 return _ask_of_matching(visit, form, query, counted_at, wording.outcome(action, changed, seen))
     finally:
         visit.audit(action, {"matching": form.given, "changed": changed})
-    return _back(visit, form, wording.outcome(action, changed, seen))
+    return _back(visit, form, _outcome(action, changed, seen, confirmed.jobs))
+
+
+def _outcome(action: Action, changed: int, tried: int, chosen: int) -> str:
+    return wording.with_left_alone(wording.outcome(action, changed, tried), chosen - tried)
 
 
 def _ask_of_matching(
@@ -82,7 +91,8 @@ def _ask_of_matching(
     query = scan.up_to(query, found.jobs[0])
     counted = scan.count(visit.store, query, _COUNTING / 2)
     bounds = {"before": query.before, "after": counted.stopped_at or query.after, "counted_at": counted_at}
-    return _ask(visit, form, counted.jobs, found.jobs, [*bounds.items()], done=done, partial=bool(counted.stopped_at))
+    selection = [*bounds.items(), ("counted", counted.jobs)]
+    return _ask(visit, form, counted.jobs, found.jobs, selection, done=done, partial=bool(counted.stopped_at))
 
 
 def _ask(

@@ -96,7 +96,7 @@ def _durability(store: Store) -> Iterator[Check]:
 
 
 def _serving(runtime: Runtime) -> Iterator[Check]:
-    findings = needs_attention(runtime.backend)
+    findings = needs_attention(runtime.backend, thorough=True)
     for each in findings:
         yield Check(each.kind, "warning" if each.kind in _ONLY_WARNINGS else "problem", each.message, each.fix)
     if not runtime.backend.roster.live():

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from jobkit_core.client import undecodable
 from jobkit_core.client.backend import Backend
 from jobkit_core.client.queues import due_in, list_queues
 from jobkit_core.model.info import QueueInfo
@@ -11,6 +12,7 @@ from jobkit_core.model.job import PROCESSING, SCHEDULED, Job
 from jobkit_core.model.retries import LONGEST_UNSERVED_DELAY
 from jobkit_core.model.times import SECOND
 from jobkit_core.model.wording import counted
+from jobkit_core.scheduling.declarations import clashes
 from jobkit_core.scheduling.roster import Member
 from jobkit_core.stores.contract import PAGE
 from jobkit_core.stores.query import Order, Query
@@ -19,12 +21,22 @@ _DEEPEST = 2000
 _SAMPLE = 200
 _LATE = 60 * SECOND
 
-Kind = Literal["unserved_queue", "paused_queue", "unknown_name", "overdue_job", "late_jobs", "silent_worker"]
+Kind = Literal[
+    "unserved_queue",
+    "paused_queue",
+    "unknown_name",
+    "undecodable_jobs",
+    "undecodable_schedules",
+    "schedule_clash",
+    "overdue_job",
+    "late_jobs",
+    "silent_worker",
+]
 
 
 @dataclass(frozen=True, slots=True)
 class Finding:
-    """`subject` is the queue, the job name, the job's id or the worker's id. For `late_jobs` it is the first id."""
+    """`subject` is the queue, the job name, or the id of the job, schedule or worker. Of several, it is one."""
 
     kind: Kind
     subject: str
@@ -32,8 +44,8 @@ class Finding:
     fix: str
 
 
-def needs_attention(backend: Backend, tenant: str | None = None) -> list[Finding]:
-    """A tenant is told only of what holds up its own jobs."""
+def needs_attention(backend: Backend, tenant: str | None = None, *, thorough: bool = False) -> list[Finding]:
+    """A tenant is told only of what holds up its own jobs. `thorough` decodes far more than a sample."""
     store = backend.store
     members, now = backend.roster.members(), store.now()
     live = [member for member in members if member.heartbeat.expires_at >= now]
@@ -53,6 +65,9 @@ def needs_attention(backend: Backend, tenant: str | None = None) -> list[Finding
     return [
         *_stopped_queues(queues),
         *_unknown_names([*waiting, *running, *scheduled], live),
+        *_undecodable_jobs(undecodable.jobs(backend, tenant, [*waiting, *scheduled], thorough=thorough)),
+        *_undecodable_schedules(undecodable.schedules(backend, tenant, thorough=thorough)),
+        *(Finding("schedule_clash", *each) for each in (clashes(store, live) if tenant is None else ())),
         *_overdue(running),
         *_late([job for job in scheduled if job.run_at < now - _LATE]),
         *_silent(silent, now),
@@ -77,6 +92,21 @@ def _unknown_names(jobs: Sequence[Job], live: Sequence[Member]) -> Iterator[Find
             message = f"No worker on the queue {queue!r} has a handler for the job name {name!r}."
             fix = "Deploy its handler, or if the job was renamed, add the old name to @job(aliases=...)."
             yield Finding("unknown_name", name, message, fix)
+
+
+def _undecodable_jobs(groups: Sequence[undecodable.Group]) -> Iterator[Finding]:
+    for each in groups:
+        message = f"This app cannot decode {counted(each.size, 'waiting job')} named {each.name!r}. {each.reason}"
+        fix = "Deploy code that can read them, or cancel them. A new field needs a default, and an old one must stay."
+        yield Finding("undecodable_jobs", each.example, message, fix)
+
+
+def _undecodable_schedules(groups: Sequence[undecodable.Group]) -> Iterator[Finding]:
+    for each in groups:
+        others = f" and {each.size - 1:,} more" if each.size > 1 else ""
+        message = f"This app cannot decode the record of the schedule {each.example!r}{others}. {each.reason}"
+        fix = "Call add_recurring again with the record as it is now, or remove the schedule."
+        yield Finding("undecodable_schedules", each.example, message, fix)
 
 
 def _overdue(running: Sequence[Job]) -> Iterator[Finding]:

@@ -20,7 +20,8 @@ def doctor(context: click.Context, strict: bool) -> None:
     """Checks the set-up, and gives the fix for each finding. It changes nothing, and exits with 1 on a problem.
 
     It looks at the app's handlers, the store's reachability, format and durability, queues and job names that
-    no worker serves, a default SQLite file in a container, and the Alembic filter. Run it from the app's folder.
+    no worker serves, jobs and schedules that the app cannot decode, schedules whose ids clash, a default SQLite
+    file in a container, and the Alembic filter. Run it from the app's folder.
     """
     checks = list(examine(Target.current().open(), Path.cwd()))
     failing = ("problem", "warning") if strict else ("problem",)

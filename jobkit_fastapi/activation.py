@@ -23,6 +23,7 @@ from jobkit_core.pipeline.activation import (
 )
 from jobkit_fastapi.constructors import refuse_lifespan_overrides, refuse_request_parameters, unresolvable
 from jobkit_fastapi.dependencies import SCOPE_KEY
+from jobkit_fastapi.lifespan import lifespan_of
 
 Dependency = Callable[..., Any]
 
@@ -64,8 +65,8 @@ class FastAPIHost(Host):
 
     @asynccontextmanager
     async def _lifespan(self) -> AsyncIterator[None]:
-        async with self.app.router.lifespan_context(self.app) as state:
-            self.state = dict(state or {})
+        async with lifespan_of(self.app) as state:
+            self.state = state
             try:
                 yield
             finally:

@@ -12,6 +12,7 @@ from jobkit_core import JobKit
 from jobkit_core.runtime import Runtime
 from jobkit_fastapi.activation import FastAPIHost, current_request
 from jobkit_fastapi.dependencies import SCOPE_KEY
+from jobkit_fastapi.lifespan import FOR_A_WORKER
 
 log = logging.getLogger("jobkit")
 
@@ -30,7 +31,10 @@ class JobKitMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         token = current_runtime.set(self._runtime)
         try:
-            await (self._lifespan if scope["type"] == "lifespan" else self._request)(scope, receive, send)
+            if scope["type"] != "lifespan":
+                await self._request(scope, receive, send)
+            else:
+                await (self._app if FOR_A_WORKER in scope else self._lifespan)(scope, receive, send)
         finally:
             current_runtime.reset(token)
 

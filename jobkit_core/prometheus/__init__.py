@@ -11,6 +11,7 @@ with needing_extra("prometheus", "prometheus_client"):
     from prometheus_client import REGISTRY, CollectorRegistry
 
     from jobkit_core.prometheus.collector import StoreCollector
+    from jobkit_core.prometheus.multiprocess import Copier, UnlessCopied, shared_folder
 
 __all__ = ["instrument"]
 
@@ -29,6 +30,9 @@ def instrument(kit: JobKit, registry: CollectorRegistry | None = REGISTRY) -> No
             raise ConfigurationError(
                 "This registry reports another kit already. Give each its own: instrument(kit, CollectorRegistry())."
             )
-        registry.register(StoreCollector(lambda: kit.runtime.backend))
+        collector, folder = StoreCollector(lambda: kit.runtime.backend), shared_folder()
+        registry.register(UnlessCopied(collector, registry) if folder else collector)
+        if folder and registry is REGISTRY:
+            Copier(kit, folder)
         _reported[registry] = kit
     listen_to(kit)

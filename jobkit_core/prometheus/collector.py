@@ -19,7 +19,8 @@ from jobkit_core.stores.query import Query
 
 log = logging.getLogger("jobkit")
 
-_UP = "jobkit_store_up", "Whether the store answered this scrape."
+UP = "jobkit_store_up"
+_UP = UP, "Whether the store answered this scrape."
 
 
 class StoreCollector(Collector):

@@ -1,0 +1,105 @@
+"""Copies the metrics into the files of the client library's multiprocess mode, whose scrapes read nothing else."""
+
+import logging
+import os
+import threading
+import time
+from pathlib import Path
+
+from prometheus_client import Gauge
+from prometheus_client.core import Metric
+from prometheus_client.registry import Collector, CollectorRegistry
+
+from jobkit_core import signals
+from jobkit_core.kit import JobKit
+from jobkit_core.model.errors import ConfigurationError
+from jobkit_core.model.forks import reset_after_fork
+from jobkit_core.pipeline.threads import start_thread
+from jobkit_core.prometheus.collector import UP, StoreCollector
+
+log = logging.getLogger("jobkit")
+
+_INTERVAL = 5.0
+
+
+def shared_folder() -> str | None:
+    return os.environ.get("PROMETHEUS_MULTIPROC_DIR")
+
+
+class Copier:
+    """Every series becomes a gauge, as the library would add up the counters of all processes."""
+
+    def __init__(self, kit: JobKit, folder: str) -> None:
+        self._kit = kit
+        self._stamp = Path(folder, "jobkit.copied")
+        self._gauges: dict[str, Gauge] = {}
+        self._series: set[Gauge] = set()
+        self.after_fork()
+        reset_after_fork(self)
+        # Not at once: the app is also imported by processes that only fork or run a command.
+        for signal in (signals.worker_started, signals.job_enqueued):
+            signal.connect(self._start, kit.sender, weak=False)
+
+    def after_fork(self) -> None:
+        self._started = threading.Lock()
+
+    def _start(self, _: object, **__: object) -> None:
+        if self._started.acquire(blocking=False):
+            start_thread("metrics-copier", self._copy_for_ever)
+
+    def _copy_for_ever(self) -> None:
+        while True:
+            try:
+                if self._take_turn():
+                    self._copy()
+            except ConfigurationError as error:
+                return log.warning("The metrics are not copied to PROMETHEUS_MULTIPROC_DIR: %s", error)
+            except OSError as error:
+                log.warning("The metrics could not be copied to PROMETHEUS_MULTIPROC_DIR: %s", error)
+            time.sleep(_INTERVAL)
+
+    def _take_turn(self) -> bool:
+        """One process reads the store for all that share the folder."""
+        if self._stamp.exists() and abs(time.time() - self._stamp.stat().st_mtime) < _INTERVAL * 0.9:
+            return False
+        self._stamp.touch()
+        return True
+
+    def _copy(self) -> None:
+        backend = self._kit.runtime.backend
+        metrics = StoreCollector(lambda: backend).collect()
+        values = {}
+        for metric in metrics:
+            for name, labels, value, *_ in metric.samples:
+                if name not in self._gauges:
+                    self._gauges[name] = Gauge(
+                        name, metric.documentation, list(labels), registry=None, multiprocess_mode="mostrecent"
+                    )
+                values[self._gauges[name].labels(**labels) if labels else self._gauges[name]] = value
+        if len(metrics) > 1:  # the store answered. A file cannot drop a series, such as that of a removed queue
+            values.update(dict.fromkeys(self._series - values.keys(), 0))
+        for series, value in values.items():
+            series.set(value)
+        self._series.update(values)
+
+
+class UnlessCopied(Collector):
+    """A registry that reads the files too must not report each series twice."""
+
+    def __init__(self, collector: StoreCollector, registry: CollectorRegistry) -> None:
+        self._collector = collector
+        self._registry = registry
+        self._asking = threading.local()
+
+    def describe(self) -> list[Metric]:
+        return self._collector.describe()
+
+    def collect(self) -> list[Metric]:
+        if getattr(self._asking, "now", False):
+            return []
+        self._asking.now = True
+        try:
+            is_copied = any(metric.name == UP for metric in self._registry.collect())
+        finally:
+            self._asking.now = False
+        return [] if is_copied else self._collector.collect()

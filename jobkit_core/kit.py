@@ -119,6 +119,11 @@ class JobKit:
         self._ended.update(self._runtimes)
 
     @property
+    def waits_for_app(self) -> bool:
+        """Not public: whether `init_app` is still to be called."""
+        return not self._runtimes
+
+    @property
     def runtime(self) -> Runtime:
         """Not public: the wiring for the current app, which the command line and the dashboard use."""
         if len(self._runtimes) == 1:

@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from typing import Annotated, Any
+from urllib.parse import urlencode
 
 import fastapi
 from fastapi import APIRouter, Depends
@@ -57,10 +58,14 @@ async def _request(request: fastapi.Request) -> Request:
 
 async def _form(request: fastapi.Request) -> Fields | None:
     body = b""
-    async for chunk in request.stream():
-        if len(body := body + chunk) > MAX_BODY:
-            return None
-    return Fields.parse(body)
+    try:
+        async for chunk in request.stream():
+            if len(body := body + chunk) > MAX_BODY:
+                return None
+    except RuntimeError:  # a dependency has read the form. Starlette keeps that, and not the body
+        fields = (await request.form()).multi_items()
+        body = urlencode([(name, value) for name, value in fields if isinstance(value, str)]).encode()
+    return Fields.parse(body) if len(body) <= MAX_BODY else None
 
 
 def _response(response: Response) -> fastapi.Response:

@@ -17,6 +17,7 @@ from typing import Any
 
 import click
 from flask import Flask
+from flask.cli import run_command
 from werkzeug.serving import is_running_from_reloader, run_simple
 
 from jobkit_core import ConfigurationError, JobKitError
@@ -40,7 +41,7 @@ def run_with_server(app: Flask, start: Action, stop: Action) -> None:
                 _hook_into_gunicorn(master.cfg, start, stop)
 
         os.register_at_fork(after_in_child=hook_in_child)
-    elif (command := click.get_current_context(silent=True)) and command.command.name == "run":
+    elif (command := click.get_current_context(silent=True)) and command.command.callback is run_command.callback:
         command.with_resource(_while_werkzeug_serves(start, stop))
     run = app.run
 

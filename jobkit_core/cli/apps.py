@@ -29,7 +29,7 @@ def load_kit(spec: str) -> "JobKit":
     if not (parts := _SPEC.fullmatch(spec.strip())):
         raise click.UsageError(f"--app must look like myapp:app or myapp:create_app(), not {spec!r}.")
     module = _import(parts["path"])
-    name = parts["name"] or next((each for each in _USUAL_NAMES if hasattr(module, each)), "app")
+    name = parts["name"] or _usual_name_in(module)
     target: object = module
     for attribute in name.split("."):
         if not hasattr(target, attribute):
@@ -37,9 +37,24 @@ def load_kit(spec: str) -> "JobKit":
         target = getattr(target, attribute)
     if parts["call"] or inspect.isfunction(target):
         target = _call(target, name, parts["call"] or "()")
-    if kit := kit_of(target):
-        return kit
-    raise click.UsageError(f"{spec} is neither a kit nor an app with one. Add JobKit(app) to the app.")
+    if not (kit := kit_of(target)):
+        raise click.UsageError(f"{spec} is neither a kit nor an app with one. Add JobKit(app) to the app.")
+    if kit.waits_for_app:
+        raise click.UsageError(
+            f"The kit in {spec} has no app yet. Name the app or its factory, as in --app 'myapp:create_app()'."
+        )
+    return kit
+
+
+def _usual_name_in(module: ModuleType) -> str:
+    """Passes over a kit that waits for a factory's app, and a submodule or another app that has such a name."""
+
+    def is_usable(target: object) -> bool:
+        kit = kit_of(target)
+        return not kit.waits_for_app if kit else inspect.isfunction(target)
+
+    present = [name for name in _USUAL_NAMES if hasattr(module, name)]
+    return next((name for name in present if is_usable(getattr(module, name))), present[0] if present else "app")
 
 
 def kit_of(target: object) -> "JobKit | None":

@@ -78,7 +78,10 @@ class JobContext(ABC):
     @property
     @abstractmethod
     def cancelled(self) -> bool:
-        """Set by a cancel, a timeout or the end of the shutdown grace."""
+        """Set by a cancel, a timeout or the end of the shutdown grace.
+
+        Once a handler has seen it true, what it returns does not count.
+        """
 
     @abstractmethod
     def raise_if_cancelled(self) -> None:

@@ -45,6 +45,11 @@ class Notes(TypedDict, total=False):
     cancel: str | None  # why a running job or open batch must stop
     crashes: int  # how often its worker died under it
     started: bool  # stored before a start, once it has crashed
+    crashed_with: list[str] | None  # the other jobs that were running in its last crash
+    crashed_alone: bool  # it killed a process of its own
+    stalls: int  # how often its process was killed because native code held the interpreter lock
+    interruptions: int  # shutdowns in a row that cut it short
+    unreadable_since: int | None  # when a worker first found a field in it that it does not know
     conditions: dict[str, str] | None  # parent id to `on`, until the job is released
     blocked: bool  # finished by its parents' fate, so a change in theirs re-arms it
     watched: list[str] | bool  # the jobs that wait for this one, or True if they are many

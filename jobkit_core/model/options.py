@@ -34,6 +34,7 @@ class DeclaredOptions(TypedDict, total=False):
     no_retry_on: type[BaseException] | Sequence[type[BaseException]]
     on_exhausted: Literal["fail", "discard"]
     timeout: Duration | None
+    isolate: bool
     limits: Limit | Sequence[Limit]
     filters: Sequence[FilterSpec]
     log_events: bool
@@ -51,6 +52,7 @@ class JobOptions:
     no_retry_on: tuple[type[BaseException], ...] = ()
     on_exhausted: str = "fail"
     timeout: float | None = None
+    isolate: bool = False
     limits: tuple[Limit, ...] = ()
     filters: tuple[FilterSpec, ...] = ()
     log_events: bool = True
@@ -69,6 +71,7 @@ def job(record: Any = None, /, **options: Any) -> Any:
       `function(attempt, error)`. `no_retry_on` lists exception types that fail the job at once.
     - `on_exhausted="discard"` ends the job as cancelled, and not as failed.
     - `timeout` bounds each attempt, which then fails with `JobTimeout`.
+    - `isolate` runs each attempt alone in a process that a timeout or cancel kills. Only `jobkit worker` takes it.
     - `limits` and `filters` apply to this record only. `log_events` (on) logs start and success at DEBUG.
 
     Durations are seconds or `timedelta`s. A subclass inherits every option but the names.
@@ -148,7 +151,7 @@ def _check(option: str, value: Any) -> object:
             return limits
         case "filters":
             return tuple(map(check_filter, _several(value)))
-        case "log_events":
+        case "log_events" | "isolate":
             _require(value in (True, False), option, "True or False", value)
             return bool(value)
     known = ", ".join(field.name for field in dataclasses.fields(JobOptions))

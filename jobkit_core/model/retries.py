@@ -15,7 +15,9 @@ log = logging.getLogger("jobkit")
 FIRST_DELAY = 15
 LONGEST_DELAY = 6 * 3600
 JITTER = 0.25
-LONGEST_UNSERVED_DELAY = 60 * SECOND  # of a job whose name its worker does not know
+MANY_INTERRUPTIONS = 3  # in a row, after which a job is reported
+LONGEST_UNSERVED_DELAY = 60 * SECOND  # of a job whose name or fields its worker does not know
+LONGEST_UNREADABLE = 3600 * SECOND  # a job with an unknown field waits this long for newer code
 
 
 def after_failure(job: Job, options: JobOptions, error: BaseException, now: int) -> Outcome:
@@ -29,6 +31,11 @@ def after_failure(job: Job, options: JobOptions, error: BaseException, now: int)
     if options.on_exhausted == "discard":
         return Outcome(CANCELLED, now, error=failure, reason="Discarded after its last attempt failed.")
     return Outcome(FAILED, now, error=failure)
+
+
+def unserved_delay(since: int, now: int) -> int:
+    """How long a job that this worker cannot run is left for another."""
+    return min(max((now - since) // 2, SECOND), LONGEST_UNSERVED_DELAY)
 
 
 def _delay(options: JobOptions, failures: int, error: BaseException) -> float:

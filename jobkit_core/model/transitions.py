@@ -1,5 +1,6 @@
 """Every change of a job's state, as a pure function. `None` means that the change does not apply."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +23,14 @@ from jobkit_core.model.job import (
 
 CRASHES_TO_FAIL = 5
 CRASHES_TO_RUN_ALONE = CRASHES_TO_FAIL - 1  # it idles a worker's other slots, so only the crash that decides needs it
+CRASHES_TO_ISOLATE = CRASHES_TO_RUN_ALONE - 1  # under a supervisor, which can give the job a process of its own
+STALLS_TO_ISOLATE = 2
+
+_KEEPS_CRASHING = ErrorInfo(
+    "WorkerCrashed",
+    f"The worker's process died {CRASHES_TO_FAIL} times while it ran this job, the last time with no other job "
+    "beside it. Look for an exit, a crash in native code or a lack of memory.",
+)
 
 
 @dataclass(slots=True)
@@ -35,6 +44,7 @@ class Outcome:
     delay: int = 0
     reason: str | None = None
     counts: bool = True
+    interrupted: bool = False  # by a shutdown or a crash, so the job is not cleared of suspicion
     notes: Notes | None = None
     logs: list[str] | None = None
 
@@ -70,6 +80,8 @@ def conclude(job: Job, started_at: int, outcome: Outcome) -> Job:
         if cancel := job.read_notes().get("cancel"):
             state, reason = CANCELLED, cancel
         job = job.noted(**outcome.notes or Notes()).noted(cancel=None, started=False, overdue=False)
+        if not outcome.interrupted:
+            job = job.noted(crashes=0, crashed_with=None, crashed_alone=False, interruptions=0)
     moved = _entered(job, state, outcome.at)
     moved.unique_key = None
     moved.attempts += outcome.counts
@@ -109,27 +121,54 @@ def promote(job: Job, now: int) -> Job | None:
     return moved
 
 
-def rescue(job: Job, now: int, *, crashed: bool) -> Job:
-    """Takes a job from a worker that is gone. No retry is used.
+def rescue(job: Job, now: int, *, crashed: bool, running: Collection[str] = ()) -> Job:
+    """Takes a job from a worker that is gone. No retry is used. `running` are the suspects that it had started.
 
     Starts are not stored at first, so one crash makes suspects of all that the worker held. A suspect's
     start is stored, and only a stored start adds a crash. Its last chance is to run alone.
     """
     notes = job.read_notes()
     crashes = notes.get("crashes", 0)
-    if crashed and (not crashes or notes.get("started")):
+    if not crashed:
+        job = job.noted(interruptions=notes.get("interruptions", 0) + 1)
+    elif not crashes or notes.get("started"):
         crashes += 1
+        if crashes == CRASHES_TO_RUN_ALONE:
+            job = job.noted(crashed_with=[each for each in running if each != job.id])
     job = job.noted(crashes=crashes, started=False, overdue=False, cancel=None)
     if cancel := notes.get("cancel"):
         return move(job, CANCELLED, now, reason=cancel)
     if crashes >= CRASHES_TO_FAIL:
-        message = (
-            f"The worker's process died {crashes} times while it ran this job, the last time with no other job "
-            "beside it. Look for an exit, a crash in native code or a lack of memory."
-        )
-        return move(job, FAILED, now, ErrorInfo("WorkerCrashed", message))
+        return move(job, FAILED, now, _KEEPS_CRASHING)
     happened = "went silent" if crashed else "shut down"
     return move(job, ENQUEUED, now, reason=f"Worker {job.owner} {happened} while it held the job.")
+
+
+def acquit(job: Job) -> Job | None:
+    """Another job was found to cause the crashes that this one shared, so it need not run alone."""
+    notes = job.read_notes()
+    if job.state in FINISHED or notes.get("crashes") != CRASHES_TO_RUN_ALONE:
+        return None
+    return job.noted(crashes=CRASHES_TO_RUN_ALONE - 1, crashed_with=None)
+
+
+def after_crashing_alone(job: Job, now: int, cause: str) -> Outcome:
+    """For a suspect that was given a process of its own, and killed it."""
+    crashes = job.read_notes().get("crashes", 0) + 1
+    notes = Notes(crashes=crashes, crashed_alone=True)
+    if crashes >= CRASHES_TO_FAIL:
+        return Outcome(FAILED, now, error=_KEEPS_CRASHING, counts=False, interrupted=True, notes=notes)
+    return Outcome(ENQUEUED, now, reason=cause, counts=False, interrupted=True, notes=notes)
+
+
+def needs_own_process(job: Job) -> bool:
+    """Whether it is suspected of crashing or stalling the process that it shares with other jobs."""
+    notes = job.read_notes()
+    return (
+        notes.get("crashed_alone", False)
+        or notes.get("crashes", 0) >= CRASHES_TO_ISOLATE
+        or notes.get("stalls", 0) >= STALLS_TO_ISOLATE
+    )
 
 
 def cancel(job: Job, now: int, actor: str | None = None) -> Job | None:
@@ -149,7 +188,7 @@ def retry(job: Job, now: int, actor: str | None = None) -> Job | None:
     if job.state not in (SCHEDULED, FAILED, CANCELLED) or notes.get("blocked"):
         return None
     if job.state != SCHEDULED:
-        job = job.noted(attempts_before_retry=job.attempts, crashes=0)
+        job = job.noted(attempts_before_retry=job.attempts, crashes=0, interruptions=0, unreadable_since=None)
         job.error = job.result = None
     waits = job.is_batch or bool(notes.get("conditions"))
     moved = move(job, AWAITING if waits else ENQUEUED, now, reason="Retried.", actor=actor)

@@ -31,6 +31,9 @@ _STATE_SIGNALS = (*_ON_ENTERING.values(), signals.job_retrying)
 signalling_store: ContextVar[Store] = ContextVar("jobkit_signalling_store")
 """For a receiver: the store that its signal is about. The sender is a kit, which may have several."""
 
+deliver_later: ContextVar[Callable[[Callable[[], None], int], None]] = ContextVar("jobkit_deliver_later")
+"""Set on a worker's own threads, which must never wait for users' code. It takes a delivery, and its number of jobs."""
+
 
 class Observers:
     def __init__(self, sender: object, store: Store, catalog: Catalog, hooks: Hooks) -> None:
@@ -57,14 +60,23 @@ class Observers:
         def event(job: Job, record: Any) -> CreatedEvent:
             return CreatedEvent(job.id, record, job.read_headers(), job.queue, job.priority, job.tenant, job.name)
 
-        for job in jobs:
-            await self._tell_filters("on_created", job, event, on_loop)
-            self._send_job(signals.job_enqueued, job)
+        async def deliver() -> None:
+            for job in jobs:
+                await self._tell_filters("on_created", job, event, on_loop)
+                self._send_job(signals.job_enqueued, job)
+
+        if on_loop:
+            await deliver()
+        else:
+            _deliver(lambda: run_now(deliver()), len(jobs))
 
     def changed(self, changes: Sequence[tuple[Job, Job]]) -> None:
-        if self.watch_changes(new for _, new in changes):
+        def deliver() -> None:
             for old, new in changes:
                 run_now(self.moved(old.state, new, False, failed_attempt=new.attempts > old.attempts))
+
+        if changes and self.watch_changes(new for _, new in changes):
+            _deliver(deliver, len(changes))
 
     async def moved(self, old_state: str, job: Job, on_loop: bool, *, failed_attempt: bool = False) -> None:
         def event(job: Job, record: Any) -> StateChangedEvent:
@@ -79,7 +91,7 @@ class Observers:
             self._send_job(signals.job_retrying, job)
 
     def send_worker(self, signal: Signal, worker: WorkerInfo) -> None:
-        self._send(signal, lambda receiver: {"worker": worker} if _takes_worker(receiver) else {})
+        _deliver(lambda: self._send(signal, lambda receiver: {"worker": worker} if _takes_worker(receiver) else {}), 1)
 
     def _send(self, signal: Signal, keywords_for: Callable[[Callable[..., Any]], dict[str, Any]]) -> None:
         # Not `signal.send`, which would stop at the first receiver that raises.
@@ -123,6 +135,13 @@ class Observers:
             await self._hooks.call(definition, hook, tell, on_loop)
         except Exception:
             log.exception("The filters for %s of job %s could not be built", hook, job.id)
+
+
+def _deliver(delivery: Callable[[], None], jobs: int) -> None:
+    if later := deliver_later.get(None):
+        later(delivery, jobs)
+    else:
+        delivery()
 
 
 def _takes_worker(receiver: Callable[..., Any]) -> bool:

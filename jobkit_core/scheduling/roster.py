@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from pydantic_core import from_json
+from pydantic_core import from_json, to_json
 
 from jobkit_core.model.info import WorkerInfo
 from jobkit_core.model.times import to_datetime
@@ -11,6 +11,10 @@ from jobkit_core.stores.contract import Entry, Store
 
 HEARTBEAT = "worker"
 PROFILE = "worker-profile"
+
+
+def heartbeat_interval(lease: float) -> float:
+    return min(2.0, lease / 4)
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +50,7 @@ class Member(NamedTuple):
     id: str
     profile: Profile
     heartbeat: Heartbeat
+    stalled_since: int | None = None  # its process cannot run Python, and its supervisor renews the lease
 
     def info(self, now: int) -> WorkerInfo:
         profile = self.profile
@@ -71,18 +76,26 @@ class Roster:
 
     def members(self) -> list[Member]:
         """Oldest first, silent ones included."""
-        beats = {entry.key: Heartbeat.of(entry) for entry in self._store.read(HEARTBEAT)}
+        beats = {entry.key: entry for entry in self._store.read(HEARTBEAT)}
         profiles = {key: profile for key, profile in self._profiles.items() if key in beats}
         if unseen := beats.keys() - profiles.keys():
             read = self._store.read(PROFILE, unseen)
             profiles.update((entry.key, Profile(**from_json(entry.value or ""))) for entry in read)
         self._profiles = profiles
-        members = [Member(key, profile, beats[key]) for key, profile in profiles.items()]
+        members = [Member(key, each, Heartbeat.of(beats[key]), beats[key].due_at) for key, each in profiles.items()]
         return sorted(members, key=lambda member: member.profile.started_at)
 
     def live(self) -> list[Member]:
         now = self._store.now()
         return [member for member in self.members() if member.heartbeat.expires_at >= now]
+
+    def renew_stalled(self, worker_id: str, stopping: bool) -> None:
+        """Beats for a worker that cannot. The entry's `due_at` says since when, until the worker's own next beat."""
+        now = self._store.now()
+        for entry in self._store.read(HEARTBEAT, [worker_id]):
+            last = Heartbeat.of(entry)
+            beat = to_json(Heartbeat(now, last.lease, last.stopping or stopping)).decode()
+            self._store.swap([replace(entry, value=beat, due_at=entry.due_at or now)])
 
     def remove(self, kind: str, worker_id: str) -> None:
         self._store.swap([replace(entry, value=None) for entry in self._store.read(kind, [worker_id])])

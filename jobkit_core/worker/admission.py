@@ -48,7 +48,8 @@ def _allowances(attempt: Attempt) -> Sequence[Allowance]:
     job, definition = attempt.job, attempt.plan.definition
     if definition.options.limits and not (attempt.allowances or attempt.error):
         try:
-            attempt.record = definition.decode(job)
+            if attempt.record is None:
+                attempt.record = definition.decode(job)
             attempt.allowances = allowances(definition.options, job, attempt.record)
         except BaseException as error:
             attempt.error = error

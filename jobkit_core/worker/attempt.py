@@ -3,8 +3,11 @@
 import asyncio
 from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum
+from inspect import CO_ASYNC_GENERATOR, CO_COROUTINE, CO_GENERATOR
+from traceback import walk_tb
 from typing import TYPE_CHECKING, Any
 
 from jobkit_core.model import transitions
@@ -41,6 +44,7 @@ class Attempt:
     put_back: tuple[int, int, str | None] | None = None  # now, delay, and the limit that it waits for
     committed: Changed | None = None  # by `complete_in`
     stop_reason: Stop | None = None
+    saw_stop: bool = False  # the handler was told, so it may have left its work unfinished
     lane: "asyncio.Task[None] | None" = None  # a loop holds its tasks only weakly
     task: "asyncio.Task[Any] | None" = None  # set only while it is safe to cancel
     filters: Sequence[Filter] | None = None
@@ -59,7 +63,9 @@ class Attempt:
             return None
         if self.outcome and self.started_at:
             return transitions.conclude(job, self.started_at, self.outcome)
-        return transitions.put_back(job, *self.put_back) if self.put_back else None
+        if self.put_back:
+            return transitions.put_back(job.noted(**self.notes) if self.notes else job, *self.put_back)
+        return None
 
     def hand_back(self) -> None:
         """Marks it to go back to its place in the queue, with no trace."""
@@ -77,4 +83,30 @@ class Attempt:
 
     def _cancel_task(self) -> None:
         if self.task:
+            self.saw_stop = True
             self.task.cancel()
+
+    def release_memory(self) -> None:
+        """Drops the handler's objects, which the stored outcome does not need."""
+        self.record = self.result = self.filters = None
+        if self.error or self.shown_to_scope:
+            _release_frames([self.error, self.shown_to_scope])
+            self.error = self.shown_to_scope = None
+
+
+def _release_frames(errors: list[BaseException | None]) -> None:
+    """An exception and its frames refer to each other, so their locals would wait for the garbage collector."""
+    seen = set()
+    while errors:
+        if (error := errors.pop()) is None or id(error) in seen:
+            continue
+        seen.add(id(error))
+        for frame, _ in walk_tb(error.__traceback__):
+            # A log handler may keep the traceback. Clearing a suspended generator would close it.
+            if not frame.f_code.co_flags & (CO_GENERATOR | CO_COROUTINE | CO_ASYNC_GENERATOR):
+                with suppress(RuntimeError):  # it is still running
+                    frame.clear()
+        BaseException.with_traceback(error, None)
+        errors += (error.__cause__, error.__context__)
+        if isinstance(error, BaseExceptionGroup):
+            errors += error.exceptions

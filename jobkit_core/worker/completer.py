@@ -1,6 +1,8 @@
 """The threads that gather ended attempts into batches, and keep trying until each is stored."""
 
 import time
+from collections.abc import Callable
+from functools import partial
 from queue import Empty, Queue, SimpleQueue
 
 from jobkit_core.client.backend import Backend
@@ -14,6 +16,7 @@ from jobkit_core.worker.lease import Lease
 from jobkit_core.worker.routines import Routine, Trouble
 
 _MOST_RESULT_CHARACTERS = 8_000_000
+_MOST_FOLLOW_UPS = 5
 _FLUSH_INTERVAL, _LONGEST_FLUSH_INTERVAL = 1.0, 15.0
 _MOST_TIME_FLUSHING = 0.02  # as a share; thousands of busy tenants make a flush long
 
@@ -26,7 +29,7 @@ class Completer:
         self._lease = lease
         self._longest_batch = longest_batch
         self._ended: SimpleQueue[Attempt | None] = SimpleQueue()
-        self._follow_ups: Queue[Stored | None] = Queue(4)  # observers are users' code, so they get their own thread
+        self._follow_ups: Queue[Stored | None] = Queue()
         self._closed = False
         self._tally = Tally(backend.store)
         self._flusher = Routine("statistics", self._flush)
@@ -36,14 +39,20 @@ class Completer:
     def is_following_up(self) -> bool:
         return self._follow_ups.unfinished_tasks > 0
 
-    def start(self) -> None:
+    @property
+    def is_behind(self) -> bool:
+        """Whether claims should pause. Outcomes never wait for their follow-ups."""
+        return self._follow_ups.unfinished_tasks > _MOST_FOLLOW_UPS
+
+    def start(self, set_up_thread: Callable[[], None]) -> None:
         start_thread("completer", self._complete)
-        start_thread("follow-up", self._follow_up)
+        start_thread("follow-up", partial(self._follow_up, set_up_thread))
         self._flusher.start()
 
     def close(self) -> None:
         self._closed = True
         self._ended.put(None)
+        self._follow_ups.put(None)
         self._flusher.stop()
         flush_last(self._tally)
 
@@ -63,7 +72,6 @@ class Completer:
             except Exception as error:
                 time.sleep(trouble.met(error))
                 again = attempts if isinstance(error, StoreUnavailable) else self._store_singly(attempts)
-        self._follow_ups.put(None)
 
     def _waiting(self, timeout: float | None) -> list[Attempt]:
         attempts = []
@@ -72,8 +80,8 @@ class Completer:
             attempt = self._ended.get(timeout=timeout)
             while attempt:
                 attempts.append(attempt)
-                if attempt.result is not None and attempt.outcome:
-                    characters += len(attempt.outcome.result or "")
+                if attempt.outcome and attempt.outcome.result:
+                    characters += len(attempt.outcome.result)
                 if len(attempts) == self._longest_batch or characters > _MOST_RESULT_CHARACTERS:
                     break
                 attempt = self._ended.get_nowait()
@@ -98,7 +106,8 @@ class Completer:
                 again.append(attempt)
         return again
 
-    def _follow_up(self) -> None:
+    def _follow_up(self, set_up: Callable[[], None]) -> None:
+        set_up()
         trouble = Trouble("settling of jobs")
         while stored := self._follow_ups.get():
             try:

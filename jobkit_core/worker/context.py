@@ -80,10 +80,13 @@ class AttemptContext(JobContext):
 
     @property
     def cancelled(self) -> bool:
-        return self.current.stop_reason is not None
+        if self.current.stop_reason is None:
+            return False
+        self.current.saw_stop = True
+        return True
 
     def raise_if_cancelled(self) -> None:
-        if reason := self.current.stop_reason:
+        if self.cancelled and (reason := self.current.stop_reason):
             raise JobCancelled(reason.value)
 
     def progress(self, percent: float, message: str | None = None) -> None:
@@ -102,10 +105,11 @@ class AttemptContext(JobContext):
         attempt, text = self.current, exact_json(value, "The checkpoint")
 
         def save(job: Job) -> Job | None:
-            return job.noted(checkpoint=text) if attempt.owns(job) else None
+            return job.noted(checkpoint=text, interruptions=0) if attempt.owns(job) else None
 
         if not (saved := self.backend.recorder.apply([attempt.job], save)):
             attempt.stop(Stop.LOST)
+            attempt.saw_stop = True
             raise JobCancelled(Stop.LOST.value)
         attempt.job = saved[0]
 

@@ -12,24 +12,28 @@ from jobkit_core.client.backend import Backend
 from jobkit_core.model.errors import JobKitError
 from jobkit_core.model.job import PROCESSING
 from jobkit_core.pipeline.threads import start_thread
-from jobkit_core.scheduling.roster import HEARTBEAT, Heartbeat
+from jobkit_core.scheduling.roster import HEARTBEAT
 from jobkit_core.settings import WorkerSettings
 from jobkit_core.stores.query import Query
 from jobkit_core.worker.attempt import Attempt, Stop
+from jobkit_core.worker.claimer import Isolation
 from jobkit_core.worker.completer import Completer
 from jobkit_core.worker.fetcher import Fetcher
 from jobkit_core.worker.lanes import Lanes
 from jobkit_core.worker.lease import Lease
+from jobkit_core.worker.notifier import Notifier
 from jobkit_core.worker.performer import Performer
 from jobkit_core.worker.plans import Plans
 from jobkit_core.worker.ration import RationedClaimer
 from jobkit_core.worker.routines import Routine
+from jobkit_core.worker.supervision import Supervision
 from jobkit_core.worker.upkeep import Chores, Timers
 
 log = logging.getLogger("jobkit")
 
 _TIME_TO_NOTICE = 1.0  # for attempts to return once the grace is over
 _TIME_TO_WIND_DOWN = 1.0
+_TIME_FOR_OBSERVERS = 5.0  # at the least. They may also use what is left of the grace
 _GLANCE = 0.002
 _EMBEDDED_BATCH = 500  # requests wait while a batch is packed or unpacked
 
@@ -43,23 +47,36 @@ class Crew:
         most_jobs: int | None = None,
         *,
         embedded: bool = False,
+        stop_requested: Callable[[], bool] = bool,
+        supervision: Supervision | None = None,
     ) -> None:
+        """`stop_requested` is true from the moment of a signal, which is before `begin_stop` can be called."""
         batch = _EMBEDDED_BATCH if embedded else backend.store.longest_batch
         queues, size = settings.queues, settings.concurrency or 1
         self._backend = backend
         self._pid = os.getpid()
-        lease = Lease(backend, settings.name, list(queues) if queues else None, size, list(backend.schedules.declared))
-        claimer = self._claimer = RationedClaimer(backend, plans, lease, queues, most_jobs)
+        isolation = Isolation.OWN_PROCESS if supervision else Isolation.REFUSED
+        refused = () if supervision else plans.isolated_names
+        schedules = backend.schedules.declarations
+        lease = Lease(backend, settings.name, list(queues) if queues else None, size, schedules, refused)
+        claimer = self._claimer = RationedClaimer(backend, plans, lease, queues, isolation, most_jobs)
         self._lease = lease
         lease.on_joining = self._announce
         self._completer = Completer(backend, lease, batch)
-        performer = Performer(backend, lease.check_soon)
+        self._notifier = Notifier()
+        performer = Performer(
+            backend,
+            lease.check_soon,
+            is_stopping=lambda: bool(self._stop_by) or stop_requested(),
+            supervision=supervision,
+        )
         self._lanes = Lanes(backend, performer, size, self._completer.add, lambda: self._fetcher.routine.wake())
-        self._fetcher: Fetcher = Fetcher(backend, claimer, self._lanes, lease, self._completer.add, batch)
+        self._fetcher: Fetcher = Fetcher(backend, claimer, self._lanes, lease, self._completer.add, batch, self._room)
         self._timers = Timers(backend)
         self._routines = [self._timers.routine, Chores(backend, lease, claimer).routine, self._fetcher.routine]
         self._listener = Routine("listener", self._listen)
         self._announced = False
+        self._first_beats: dict[str, int] = {}
         self._stop_by = 0.0
         self._left = threading.Lock()
 
@@ -70,6 +87,10 @@ class Crew:
     @property
     def stuck(self) -> list[Attempt]:
         return self._lease.stuck
+
+    @property
+    def held(self) -> set[Attempt]:
+        return self._lease.held.copy()
 
     @property
     def is_jammed(self) -> bool:
@@ -102,17 +123,24 @@ class Crew:
 
     def start(self) -> None:
         self._backend.wakeups.sleepers.append(self)
-        self._completer.start()
-        for routine in (self._lease.routine, *self._routines):
-            routine.start()
-        if self._backend.catalog.handled_names and self._backend.settings.notify:
-            self._listener.start()
+        try:
+            self._notifier.routine.start()
+            self._completer.start(self._notifier.serve_this_thread)
+            if self._backend.catalog.handled_names and self._backend.settings.notify:
+                self._listener.start()
+            for routine in (self._lease.routine, *self._routines):  # the fetcher last, so a failure holds no job
+                routine.start(self._notifier.serve_this_thread)
+        except RuntimeError:  # the process can have no more threads
+            self.stop_claiming()
+            self._leave()
+            self._notifier.close()
+            raise
 
     def has_run_out(self) -> bool:
         """Whether no job is running or due, and none is held by a worker that may have died."""
         backend, fetcher = self._backend, self._fetcher
         claims = fetcher.claims
-        if self._lease.held or self._completer.is_following_up:
+        if self._lease.held or self._completer.is_following_up or self._notifier.backlog:
             return False
         if backend.outbox and backend.outbox.relay():
             return False
@@ -129,6 +157,11 @@ class Crew:
     def begin_stop(self) -> None:
         """Starts no more jobs. Calling it again starts the grace afresh."""
         self._stop_by = time.monotonic() + self._backend.settings.shutdown_timeout
+        self._lease.announce_stop()
+        self.stop_claiming()
+
+    def stop_claiming(self) -> None:
+        """Lets the running jobs end as usual: a failure or a crash is still their own."""
         if self._listener.stopping.is_set():
             return
         if self in self._backend.wakeups.sleepers:
@@ -152,6 +185,10 @@ class Crew:
         else:
             self._wait(lambda: not self._completer.is_following_up, self._backend.settings.store_timeout)
             self._leave()
+            grace = max(self._stop_by - time.monotonic(), _TIME_FOR_OBSERVERS)
+            self._wait(lambda: not self._notifier.backlog, _TIME_TO_WIND_DOWN)
+            self._wait(lambda: not self._notifier.backlog or hurry(), grace - _TIME_TO_WIND_DOWN)
+            self._notifier.close()
         if self._announced and lease.member:
             self._backend.observers.send_worker(
                 signals.worker_stopped, lease.member.info(lease.member.heartbeat.seen_at)
@@ -171,7 +208,10 @@ class Crew:
             while self._lease.held:
                 time.sleep(0.05)
             atexit.unregister(self._leave)
+            self._wait(lambda: not self._completer.is_following_up, self._backend.settings.store_timeout)
             self._leave()
+            self._wait(lambda: not self._notifier.backlog, _TIME_FOR_OBSERVERS)
+            self._notifier.close()
 
         start_thread("parting", leave_when_done)
 
@@ -188,6 +228,9 @@ class Crew:
         except JobKitError as error:
             log.warning("Worker %s could not sign off, and will be seen as silent: %s", self._lease.owner, error)
 
+    def _room(self) -> int:
+        return 0 if self._completer.is_behind else self._notifier.room
+
     def _announce(self) -> None:
         if member := self._lease.member:
             queues = ", ".join(member.profile.queues or ["all queues"])
@@ -200,10 +243,11 @@ class Crew:
         return 0.1
 
     def _awaits_a_silent_owner(self) -> bool:
-        store, member = self._backend.store, self._lease.member
-        since = member.profile.started_at if member else 0
-        alive = [entry.key for entry in store.read(HEARTBEAT) if Heartbeat.of(entry).seen_at >= since]
-        return bool(store.count(Query(states=(PROCESSING,), not_owners=tuple(alive)), cap=1))
+        """A worker is known to be alive once its heartbeat has changed."""
+        store = self._backend.store
+        beats = store.read(HEARTBEAT)
+        alive = [each.key for each in beats if self._first_beats.setdefault(each.key, each.version) != each.version]
+        return bool(store.count(Query(states=(PROCESSING,), not_owners=(self.id, *alive)), cap=1))
 
     @staticmethod
     def _wait(done: Callable[[], object], timeout: float) -> None:

@@ -6,31 +6,38 @@ from collections.abc import Callable
 
 from jobkit_core.pipeline.threads import Threads
 from jobkit_core.worker.attempt import Attempt, Stop
+from jobkit_core.worker.supervision import SharedDeadlines
 
 _LONGEST_SLEEP = 1.0
 
 
 class Deadlines:
-    def __init__(self, threads: Threads, on_overdue: Callable[[], None]) -> None:
+    def __init__(self, threads: Threads, on_overdue: Callable[[], None], shared: SharedDeadlines | None) -> None:
         self._threads = threads
         self._on_overdue = on_overdue
+        self._shared = shared
         self._changed = threading.Condition()
         self._deadlines: dict[Attempt, float] = {}
         self._wakes_at: float | None = None
 
     def watch(self, attempt: Attempt, timeout: float) -> None:
+        """Raises `RuntimeError` if the process can have no more threads."""
         deadline = time.monotonic() + timeout
         with self._changed:
-            self._deadlines[attempt] = deadline
             if self._wakes_at is None:
-                self._wakes_at = deadline
                 self._threads.submit(self._enforce)
+                self._wakes_at = deadline
             elif deadline < self._wakes_at:
                 self._changed.notify()
+            self._deadlines[attempt] = deadline
+            if self._shared:
+                self._shared.post(attempt, attempt.job.id, deadline)
 
     def forget(self, attempt: Attempt) -> None:
         with self._changed:
             self._deadlines.pop(attempt, None)
+            if self._shared:
+                self._shared.withdraw(attempt)
 
     def _enforce(self) -> None:
         with self._changed:

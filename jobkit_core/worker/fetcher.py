@@ -32,6 +32,7 @@ class Fetcher:
         lease: Lease,
         on_ended: Callable[[Attempt], None],
         longest_batch: int,
+        room_downstream: Callable[[], int],
     ) -> None:
         self._poll_interval = backend.settings.poll_interval
         self._claimer = claimer
@@ -39,6 +40,7 @@ class Fetcher:
         self._lease = lease
         self._on_ended = on_ended
         self._longest_batch = longest_batch
+        self._room_downstream = room_downstream
         self._prefetch = Prefetch(lanes.size, longest_batch)
         self._offered = 0
         self._offers: deque[tuple[float, int]] = deque()  # when, and how many had been offered by then
@@ -88,6 +90,8 @@ class Fetcher:
             return _GLANCE / 10
         if room <= 0 or (lanes.ready and room < enough):
             return _GLANCE if lanes.ready else self._poll_interval
+        if (room := min(room, self._room_downstream() - len(lanes.ready))) <= 0:
+            return _GLANCE / 10
         self._look_at = now + self._poll_interval
         attempts = self._claimer.claim(min(room, self._longest_batch))
         if attempts is None:
@@ -137,4 +141,7 @@ class Fetcher:
 
 
 def _must_run_alone(attempt: Attempt) -> bool:
-    return attempt.job.read_notes().get("crashes", 0) >= CRASHES_TO_RUN_ALONE
+    """A process of its own is not enough for a job that was there when the whole machine or container went down."""
+    notes = attempt.job.read_notes()
+    is_contained = attempt.plan.isolated and notes.get("crashed_alone")
+    return notes.get("crashes", 0) >= CRASHES_TO_RUN_ALONE and not is_contained

@@ -54,16 +54,8 @@ class Lanes:
                 if self.busy == self.size or not (attempt := self._pop()):
                     break
                 self.busy += 1
-            if not attempt.plan.needs_loop:
-                try:
-                    self._backend.threads.submit(partial(self._open, attempt))
-                except RuntimeError:  # the process may have no more threads
-                    log.exception("Job %s waits for a thread", attempt.job.id)
-                    with self._lock:
-                        self.ready.appendleft(attempt)
-                        self.busy -= 1
+            if not (self._send(attempt) and attempt.plan.needs_loop):
                 break
-            self._send(attempt)
         self._run_on_thread(first)
 
     def _pop(self) -> Attempt | None:
@@ -72,14 +64,26 @@ class Lanes:
         except IndexError:
             return None
 
-    def _send(self, attempt: Attempt) -> None:
-        if attempt.plan.needs_loop:
-            loop = self._backend.loops.current()
-            loop.call_soon_threadsafe(self._start_task, loop, attempt)
-        else:
-            self._backend.threads.submit(partial(self._run_on_thread, attempt))
+    def _send(self, attempt: Attempt) -> bool:
+        """Moves the lane to where the attempt must run. If it cannot, the lane closes and the job is handed back."""
+        try:
+            if attempt.plan.needs_loop:
+                loop = self._backend.loops.current()
+                loop.call_soon_threadsafe(self._start_task, loop, attempt)
+            else:
+                self._backend.threads.submit(partial(self._open, attempt))
+        except RuntimeError:  # the process can have no more threads, or the loop has closed
+            log.exception("Job %s could not be started, and goes back to its queue", attempt.job.id)
+            self._performer.postpone(attempt)
+            with self._lock:
+                self.busy -= 1
+            self._on_ended(attempt)
+            self._on_hungry()
+            return False
+        return True
 
     def _next(self, ended: Attempt) -> Attempt | None:
+        ended.release_memory()
         self._on_ended(ended)
         if attempt := self._pop():
             if len(self.ready) == self.low_water:
@@ -95,7 +99,8 @@ class Lanes:
         perform = self._performer.perform
         while attempt:
             if attempt.plan.needs_loop:
-                return self._send(attempt)
+                self._send(attempt)
+                return
             try:
                 Context().run(run_now, perform(attempt, False))
             except NeedsLoop:
@@ -103,7 +108,6 @@ class Lanes:
             except BaseException:
                 self._performer.recover(attempt)
             attempt = self._next(attempt)
-        return None
 
     def _start_task(self, loop: asyncio.AbstractEventLoop, attempt: Attempt) -> None:
         # Not through the app's task factory: an eager one would run a whole backlog without letting the loop turn.

@@ -4,7 +4,7 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import partial
 
@@ -17,23 +17,34 @@ from jobkit_core.model.ids import new_token
 from jobkit_core.model.job import PROCESSING, Job
 from jobkit_core.model.text import storable
 from jobkit_core.model.times import SECOND, micros
-from jobkit_core.scheduling.roster import HEARTBEAT, PROFILE, Heartbeat, Member, Profile
+from jobkit_core.scheduling.roster import HEARTBEAT, PROFILE, Heartbeat, Member, Profile, heartbeat_interval
+from jobkit_core.settings import Settings
 from jobkit_core.stores.contract import PAGE, Entry
 from jobkit_core.stores.query import Query
 from jobkit_core.worker.attempt import Attempt, Stop
 from jobkit_core.worker.rescue import dismiss
 from jobkit_core.worker.routines import Routine
+from jobkit_core.worker.silence import Witness
 
-_LONGEST_BEAT = 2.0
-_CHECK_INTERVAL = 0.4
+_CHECK_INTERVAL, _IDLE_CHECK_INTERVAL = 0.4, 2.0
 _CHECK_AFTER = SECOND // 2  # younger claims are mostly prefetched, and too many to read
 _PARTING_LEASE = 3.0
-_SHORTEST_RESPITE, _LONGEST_RESPITE = 1.0, 5.0  # for an attempt to return once it was told to stop
+
+
+def time_to_obey(settings: Settings) -> float:
+    """How long an attempt may run on after it was told to stop."""
+    return min(5.0, max(1.0, settings.shutdown_timeout))
 
 
 class Lease:
     def __init__(
-        self, backend: Backend, name: str, queues: list[str] | None, concurrency: int, schedules: list[str]
+        self,
+        backend: Backend,
+        name: str,
+        queues: list[str] | None,
+        concurrency: int,
+        schedules: list[str],
+        refused_names: Collection[str] = (),
     ) -> None:
         self._backend = backend
         self._length = backend.settings.lease
@@ -45,12 +56,13 @@ class Lease:
             os.getpid(),
             queues,
             concurrency,
-            backend.catalog.handled_names,
+            [each for each in backend.catalog.handled_names if each not in refused_names],
             schedules,
         )
         self._beating = threading.Lock()
         self._beaten_at = self._checked_at = -float("inf")
         self._healthy_since = 0.0
+        self._last_check = self._stepped_back_from = 0  # on the store's clock
         self._told_to_stop: dict[Attempt, float] = {}
         self.owner = f"{name}:{new_token()}"
         self.member: Member | None = None
@@ -58,6 +70,7 @@ class Lease:
         self.held: set[Attempt] = set()
         self.claiming: str | None = None  # the token of a claim whose jobs are not in `held` yet
         self.on_joining: Callable[[], None] = lambda: None
+        self.witness = Witness(backend.store)
         self.routine = Routine("heartbeat", self._step)
 
     @property
@@ -69,8 +82,7 @@ class Lease:
     @property
     def stuck(self) -> list[Attempt]:
         """The attempts that were told to stop a while ago, and still run."""
-        respite = min(_LONGEST_RESPITE, max(_SHORTEST_RESPITE, self._backend.settings.shutdown_timeout))
-        long_ago = time.monotonic() - respite
+        long_ago = time.monotonic() - time_to_obey(self._backend.settings)
         return [attempt for attempt, at in self._told_to_stop.items() if at < long_ago and not attempt.outcome]
 
     def valid_for(self, claim_began: float, then_valid_until: float) -> float:
@@ -108,6 +120,11 @@ class Lease:
         self._checked_at = -float("inf")
         self.routine.wake()
 
+    def announce_stop(self) -> None:
+        """From now on the death of this process is not blamed on its jobs."""
+        self._stopping = True
+        self.routine.wake()
+
     def shorten(self) -> None:
         """The process may end at any moment now, and its jobs should not wait a whole lease after that."""
         self._stopping, self._length = True, min(self._length, _PARTING_LEASE)
@@ -123,16 +140,17 @@ class Lease:
 
     @property
     def _interval(self) -> float:
-        return min(_LONGEST_BEAT, self._length / 4)
+        return heartbeat_interval(self._length)
 
     def _is_broken(self, now: float) -> bool:
         return now - self._beaten_at > self._length / 2 + self._interval
 
     def _step(self) -> float:
-        if time.monotonic() - self._beaten_at >= self._interval * 0.9:
+        has_news = self.member and self.member.heartbeat.stopping != self._stopping
+        if has_news or time.monotonic() - self._beaten_at >= self._interval * 0.9:
             self.beat()
         since_check = time.monotonic() - self._checked_at
-        if since_check >= (_CHECK_INTERVAL * 0.9 if self.held else _LONGEST_BEAT):
+        if since_check >= (_CHECK_INTERVAL * 0.9 if self.held else _IDLE_CHECK_INTERVAL):
             self._checked_at = time.monotonic()
             self._check_holdings()
         return min(_CHECK_INTERVAL, self._interval)
@@ -145,7 +163,9 @@ class Lease:
         self._store_notes(running)
         told = self._told_to_stop
         self._told_to_stop = {each: told.get(each, time.monotonic()) for each in running if each.stop_reason}
-        older = now - _CHECK_AFTER
+        if now < self._last_check:  # the claims from before this step of the clock now seem to lie ahead
+            self._stepped_back_from = max(self._stepped_back_from, self._last_check + micros(self._length))
+        self._last_check, older = now, max(now - _CHECK_AFTER, self._stepped_back_from)
         owned = store.find(Query(states=(PROCESSING,), owner=self.owner, started_before=older), 20 * PAGE)
         claiming = self.claiming  # read before `held`, as a claim moves from the one to the other
         held = {(attempt.job.id, attempt.job.token): attempt for attempt in self.held.copy()} if owned else {}

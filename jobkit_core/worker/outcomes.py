@@ -4,10 +4,10 @@ import logging
 from collections.abc import Sequence
 
 from jobkit_core.model import retries
-from jobkit_core.model.errors import InvalidJob, JobCancelled, JobTimeout, Snooze
-from jobkit_core.model.failure import ErrorInfo
+from jobkit_core.model.errors import Abort, InvalidJob, JobCancelled, JobTimeout, Snooze
+from jobkit_core.model.failure import ErrorInfo, describe
 from jobkit_core.model.filters import Filter, StateChangingEvent
-from jobkit_core.model.job import CANCELLED, ENQUEUED, FAILED, FINISHED, SCHEDULED, SUCCEEDED, State
+from jobkit_core.model.job import CANCELLED, ENQUEUED, FAILED, FINISHED, SCHEDULED, SUCCEEDED, Job, Notes, State
 from jobkit_core.model.json_values import lenient_json
 from jobkit_core.model.times import SECOND, micros, seconds
 from jobkit_core.model.transitions import Outcome
@@ -24,6 +24,15 @@ def interruption(attempt: Attempt, reason: Stop, raised: BaseException | None) -
         error = JobTimeout(f"The attempt ran past its timeout of {attempt.plan.definition.options.timeout:g} s.")
     error.__cause__ = raised
     return error
+
+
+def overran(attempt: Attempt, raised: BaseException | None) -> str | None:
+    """The note for an attempt that was told to stop, never noticed, and ended as its handler meant it to."""
+    if attempt.saw_stop or not isinstance(raised, Abort | Snooze | None):
+        return None
+    if attempt.stop_reason is Stop.TIMEOUT:
+        return f"It overran its timeout of {attempt.plan.definition.options.timeout:g} s, and finished."
+    return "It overran the shutdown's grace, and finished." if attempt.stop_reason is Stop.SHUTDOWN else None
 
 
 def outcome_of(attempt: Attempt, now: int) -> Outcome:
@@ -43,7 +52,7 @@ def _after_error(attempt: Attempt, error: BaseException, now: int) -> Outcome:
     if isinstance(error, JobCancelled) and attempt.stop_reason is Stop.CANCEL:
         return Outcome(CANCELLED, now)
     if isinstance(error, JobCancelled) and attempt.stop_reason in (Stop.SHUTDOWN, Stop.LOST):
-        return Outcome(ENQUEUED, now, reason=str(error), counts=False)
+        return _after_interruption(attempt, error, now)
     if isinstance(error, Snooze):
         try:
             delay = micros(seconds(error.delay, "Snooze's delay"))
@@ -54,6 +63,15 @@ def _after_error(attempt: Attempt, error: BaseException, now: int) -> Outcome:
         state = SCHEDULED if delay else ENQUEUED
         return Outcome(state, now, delay=delay, reason="Snoozed.", counts=False, notes={"snoozes": snoozes})
     return retries.after_failure(attempt.job, attempt.plan.definition.options, error, now)
+
+
+def _after_interruption(attempt: Attempt, error: JobCancelled, now: int) -> Outcome:
+    reason = str(error)
+    if isinstance(cause := error.__cause__, Exception) and not isinstance(cause, JobCancelled):
+        raised = describe(cause)
+        reason += f" The attempt ended with {raised.type}: {raised.message}"
+    notes = Notes(interruptions=attempt.job.read_notes().get("interruptions", 0) + 1)
+    return Outcome(ENQUEUED, now, reason=reason, counts=False, interrupted=True, notes=notes)
 
 
 def let_filters_decide(ctx: AttemptContext, outcome: Outcome, filters: Sequence[Filter]) -> None:
@@ -86,6 +104,13 @@ def is_failure(attempt: Attempt) -> bool:
     return bool(attempt.error and attempt.outcome and attempt.outcome.error)
 
 
+def log_crash(job: Job, outcome: Outcome) -> None:
+    if error := outcome.error:
+        log.error("Job %s %s failed with %s: %s", job.name, job.id, error.type, error.message)
+    else:
+        log.warning("Job %s %s will run again. %s", job.name, job.id, outcome.reason)
+
+
 def log_outcome(attempt: Attempt, outcome: Outcome) -> None:
     job = attempt.job
     if is_failure(attempt):
@@ -104,5 +129,7 @@ def log_outcome(attempt: Attempt, outcome: Outcome) -> None:
             then,
             exc_info=attempt.error,
         )
+    elif outcome.notes and (times := outcome.notes.get("interruptions", 0)) >= retries.MANY_INTERRUPTIONS:
+        log.warning("Job %s %s was interrupted %d times in a row, and may never finish", job.name, job.id, times)
     elif attempt.plan.definition.options.log_events:
         log.debug("Job %s %s ended its attempt as %s", job.name, job.id, outcome.state)

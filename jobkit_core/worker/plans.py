@@ -18,10 +18,11 @@ class Plan:
     handler_is_async: bool
     has_async_code: bool
     decides_state: bool
+    isolated: bool = False  # a thread waits here, and another process runs the attempt
 
     @property
     def needs_loop(self) -> bool:
-        return self.has_async_code or self.activation.needs_loop
+        return (self.has_async_code or self.activation.needs_loop) and not self.isolated
 
 
 class Plans:
@@ -35,6 +36,11 @@ class Plans:
             self.get(name)
         self._backend.hooks.prepare()
         _ = self._backend.schedules.declared
+
+    @property
+    def isolated_names(self) -> set[str]:
+        catalog = self._backend.catalog
+        return {name for name in catalog.handled_names if catalog.by_name[name].options.isolate}
 
     def get(self, name: str) -> Plan | None:
         if plan := self._by_name.get(name):

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from jobkit_core.client.backend import Backend
 from jobkit_core.worker.attempt import Attempt
-from jobkit_core.worker.claimer import Claimer
+from jobkit_core.worker.claimer import Claimer, Isolation
 from jobkit_core.worker.lease import Lease
 from jobkit_core.worker.plans import Plans
 
@@ -18,9 +18,10 @@ class RationedClaimer(Claimer):
         plans: Plans,
         lease: Lease,
         queues: Sequence[str] | Mapping[str, float] | None,
+        isolation: Isolation,
         most: int | None,
     ) -> None:
-        super().__init__(backend, plans, lease, queues)
+        super().__init__(backend, plans, lease, queues, isolation)
         self._most = most
         self.claimed = 0
 

@@ -1,9 +1,10 @@
 """Takes back the jobs of workers that are gone."""
 
 import logging
-from collections.abc import Collection
+import time
+from collections.abc import Collection, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from pydantic_core import from_json
 
@@ -12,11 +13,9 @@ from jobkit_core.model import retries, transitions
 from jobkit_core.model.errors import JobTimeout
 from jobkit_core.model.failure import ErrorInfo
 from jobkit_core.model.job import FAILED, FINISHED, PROCESSING, Job
-from jobkit_core.model.times import SECOND, micros
 from jobkit_core.scheduling.roster import HEARTBEAT, PROFILE, Heartbeat
 from jobkit_core.stores.contract import pages
 from jobkit_core.stores.query import Query
-from jobkit_core.worker.silence import silent_for_a_lease
 
 if TYPE_CHECKING:
     from jobkit_core.worker.lease import Lease
@@ -24,48 +23,65 @@ if TYPE_CHECKING:
 log = logging.getLogger("jobkit")
 
 
+class Stall(NamedTuple):
+    """The supervisor killed a process whose interpreter lock was held. `overdue` are the jobs past their timeout."""
+
+    overdue: tuple[str, ...]
+
+
 def rescue_silent(backend: Backend, lease: "Lease") -> None:
-    store = backend.store
-    now, healthy_for = store.now(), micros(lease.healthy_for)
+    store, witness = backend.store, lease.witness
+    asked_at, healthy_for = time.monotonic(), lease.healthy_for
     if not healthy_for:
         return
     entries = store.read(HEARTBEAT)
-    beats = {entry.key: Heartbeat.of(entry) for entry in entries}
-    silent = silent_for_a_lease(store, beats, now - healthy_for, now)
-    spoke_meanwhile = store.swap([replace(entry, value=None) for entry in entries if entry.key in silent])
-    for owner in silent - spoke_meanwhile:
+    silent = witness.silent_for_a_lease(entries, asked_at, healthy_for)
+    silent -= store.swap([replace(entry, value=None) for entry in entries if entry.key in silent])
+    for owner in silent:
         backend.roster.remove(PROFILE, owner)
-        rescue(backend, Query(owner=owner, started_before=now), crashed=not beats[owner].stopping)
-    # An owner with no heartbeat at all has been judged: its rescuer died half-way, or its claim landed late.
-    rescue(backend, Query(not_owners=tuple(beats), started_before=now - 2 * SECOND), crashed=True)
+    # An owner with no heartbeat has been judged: just now, or by a rescuer that died half-way.
+    alive = tuple(entry.key for entry in entries if entry.key not in silent)
+    for jobs in pages(store, Query(states=(PROCESSING,), not_owners=alive)):
+        owners = {str(job.owner) for job in jobs}
+        for owner in owners - {entry.key for entry in store.read(HEARTBEAT, owners)}:  # those joined meanwhile
+            _rescue(backend, [job for job in jobs if job.owner == owner], not witness.was_stopping(owner))
 
 
-def dismiss(backend: Backend, owner: str, *, crashed: bool) -> None:
+def dismiss(backend: Backend, owner: str, *, crashed: bool, stall: Stall | None = None) -> None:
     """For a worker that is known to run nothing any more: takes back its jobs, and strikes it off the roster."""
-    rescue(backend, Query(owner=owner), crashed=crashed)
+    if crashed:
+        crashed = not any(Heartbeat.of(entry).stopping for entry in backend.store.read(HEARTBEAT, [owner]))
+    for jobs in pages(backend.store, Query(states=(PROCESSING,), owner=owner)):
+        _rescue(backend, jobs, crashed, stall)
     for kind in (PROFILE, HEARTBEAT):
         backend.roster.remove(kind, owner)
 
 
-def rescue(backend: Backend, owned: Query, *, crashed: bool) -> None:
-    for jobs in pages(backend.store, replace(owned, states=(PROCESSING,))):
-        rescued = _take_back(backend, jobs, crashed)
-        if rescued:
-            log.warning("Rescued %d jobs from %s", len(rescued), ", ".join(sorted({str(job.owner) for job in jobs})))
-        _log_failures(jobs, rescued)
-        backend.workflows.settle(rescued)
-
-
-def _take_back(backend: Backend, jobs: Collection[Job], crashed: bool) -> list[Job]:
-    now = backend.store.now()
+def _rescue(backend: Backend, jobs: Sequence[Job], crashed: bool, stall: Stall | None = None) -> None:
+    store = backend.store
+    now, owner = store.now(), jobs[0].owner
     tokens = {job.id: job.token for job in jobs}
+    running = [job.id for job in jobs if job.read_notes().get("started")]
 
     def take_back(job: Job) -> Job | None:
         if job.token != tokens[job.id]:
             return None
-        return _timed_out(backend, job, now) or transitions.rescue(job, now, crashed=crashed)
+        job = _after_stall(job, stall) if stall else job
+        return _timed_out(backend, job, now) or transitions.rescue(job, now, crashed=crashed, running=running)
 
-    return backend.recorder.apply(jobs, take_back)
+    if rescued := backend.recorder.apply(jobs, take_back):
+        log.warning("Rescued %d jobs from %s", len(rescued), owner)
+    for culprit in (job for job in rescued if job.state == FAILED):
+        backend.recorder.apply(store.get(culprit.read_notes().get("crashed_with") or ()), transitions.acquit)
+    _log_failures(jobs, rescued)
+    backend.workflows.settle(rescued)
+
+
+def _after_stall(job: Job, stall: Stall) -> Job:
+    """Nothing tells which thread held the lock. If several jobs were overdue, their own processes will show it."""
+    if job.id not in stall.overdue:
+        return job.noted(stalls=job.read_notes().get("stalls", 0) + 1)
+    return job.noted(stalls=transitions.STALLS_TO_ISOLATE, overdue=len(stall.overdue) == 1)
 
 
 def _timed_out(backend: Backend, job: Job, now: int) -> Job | None:

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from queue import Empty, SimpleQueue
 
 from jobkit_core.model.errors import JobKitError
@@ -53,8 +54,9 @@ class Routine:
         self._thread: threading.Thread | None = None
         self.stopping = threading.Event()
 
-    def start(self) -> None:
-        self._thread = start_thread(self._activity, self._run)
+    def start(self, set_up: Callable[[], object] = bool) -> None:
+        """`set_up` runs first on the new thread."""
+        self._thread = start_thread(self._activity, partial(self._run, set_up))
 
     def wake(self) -> None:
         if self._calls.empty():
@@ -68,7 +70,8 @@ class Routine:
         if self._thread:
             self._thread.join(max(0, deadline - time.monotonic()))
 
-    def _run(self) -> None:
+    def _run(self, set_up: Callable[[], object]) -> None:
+        set_up()
         trouble = Trouble(self._activity)
         while True:
             while not self._calls.empty():

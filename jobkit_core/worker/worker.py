@@ -39,7 +39,7 @@ class Worker:
         self._plans.prepare()
         with ExitStack() as stack:
             stack.enter_context(self._serving())
-            crew = Crew(self._backend, self._plans, self._settings)
+            crew = Crew(self._backend, self._plans, self._settings, stop_requested=lambda: self._stop_requests > 0)
             crew.sign_on()
             crew.start()
             self._crew, self._exit = crew, stack.pop_all()

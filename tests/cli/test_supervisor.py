@@ -5,25 +5,15 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support.apps.jobs import Freezing, Held, Leaking, Lethal, Quick, Stuck, ledger, names, release
+from tests.support.apps.jobs import Held, Leaking, Lethal, Quick, Stuck, names, pids, release
 from tests.support.kits import PATIENCE, eventually, states
+from tests.support.processes import is_gone
 from tests.support.stores import only_on
 
 NEVER = 3600
 """As a lease, it leaves every rescue to the supervisor."""
 
 on_sqlite = only_on("sqlite")
-
-
-def is_gone(pid):
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
-
-
-def pids(event):
-    return [pid for _, _, pid, _ in ledger(event)]
 
 
 def write_app(body=""):
@@ -35,9 +25,9 @@ def test_a_job_that_kills_its_process_fails_with_that_reason_and_200_others_succ
     lethal = client.enqueue_many([Quick()] * 100 + [Lethal()] + [Quick()] * 100)[100]
     output = start_worker("--burst", lease=NEVER).finish()
     assert (client.get(lethal).error.type, client.count(state="succeeded")) == ("WorkerCrashed", 200)
-    assert (output.count("ended with the exit code 9"), client.workers()) == (5, [])
+    assert (names("started"), client.workers()) == (["lethal"] * 5, [])
     assert f"ERROR jobkit: Job Lethal {lethal} failed with WorkerCrashed" in output
-    assert [f"takes over in {pause} s" in output for pause in (0, 0.25, 0.5, 1, 2)] == [True] * 5
+    assert [f"takes over in {pause} s" in output for pause in (0, 0.25, 0.5)] == [True] * 3
 
 
 @only_on("postgres")
@@ -79,14 +69,6 @@ def test_the_neighbour_of_a_cancelled_job_that_hangs_may_finish_while_a_new_proc
     assert states(client, deaf, neighbour) == ["processing", "processing"]
     release("neighbour")
     assert (client.wait(deaf, PATIENCE).state, client.get(neighbour).result, is_gone(old)) == ("cancelled", old, True)
-
-
-@on_sqlite
-def test_a_frozen_process_shows_where_it_hung_and_is_replaced(start_worker, client):
-    job_id = client.enqueue(Freezing())
-    supervisor = start_worker(lease=2)
-    assert client.wait(job_id, PATIENCE).state == "succeeded"
-    assert "in handle" in supervisor.output
 
 
 @on_sqlite

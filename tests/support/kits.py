@@ -51,6 +51,15 @@ def eventually(condition, timeout=PATIENCE):
     return value
 
 
+def step_clock(monkeypatch, kit, seconds):
+    """Moves the store's clock as this kit sees it."""
+    store = kit.runtime.backend.store
+    store.now()
+    began, then = time.monotonic(), store.now() + seconds * 1_000_000
+    for name in ("now", "known_now"):
+        monkeypatch.setattr(store, name, lambda: then + int((time.monotonic() - began) * 1_000_000))
+
+
 def states(jobs, *ids):
     return [jobs.get(job_id).state for job_id in ids]
 

@@ -7,6 +7,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.support.kits import PATIENCE
@@ -39,9 +40,27 @@ class Process(subprocess.Popen):
         return self.output
 
     def kill_with_children(self):
+        """As when its container is killed."""
+        for process in family(self.pid) if self.poll() is None else ():
+            with suppress(psutil.Error):
+                process.kill()
         with suppress(ProcessLookupError):
             os.killpg(self.pid, signal.SIGKILL)
         self.wait()
+
+
+def family(pid):
+    """A process and its descendants."""
+    with suppress(psutil.NoSuchProcess):
+        return [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
+    return []
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 @pytest.fixture
@@ -77,8 +96,8 @@ def start_worker(spawn, url):
 def start_lone_worker(spawn, url):
     """Starts `kit.worker().run()` in a process that nothing supervises."""
 
-    def start(burst=False, **settings):
-        program = f"from tests.support.apps.plain import kit; kit.worker().run({burst})"
+    def start(burst=False, app="plain", **settings):
+        program = f"from tests.support.apps.{app} import kit; kit.worker().run({burst})"
         return spawn("-c", program, url=url, **settings)
 
     return start

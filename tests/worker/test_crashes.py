@@ -162,7 +162,8 @@ def test_a_thread_that_outlives_its_worker_keeps_its_job_until_it_returns(make_k
     assert kit.jobs.get(job_id).state == "processing"
     proceed.set()
     eventually(lambda: not kit.jobs.workers())
-    assert (kit.jobs.get(job_id).state, kit.jobs.get(job_id).attempts) == ("enqueued", 0)
+    info = kit.jobs.get(job_id)
+    assert (info.state, info.history[-1].reason) == ("succeeded", "It overran the shutdown's grace, and finished.")
 
 
 @on_memory

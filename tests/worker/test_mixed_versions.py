@@ -2,10 +2,8 @@
 
 from dataclasses import dataclass
 
-import pytest
-
-from jobkit_core import InvalidJob, job
-from tests.support.kits import PATIENCE, Other, Task, eventually, handler_for
+from jobkit_core import job
+from tests.support.kits import PATIENCE, Other, Task, eventually, handler_for, step_clock
 from tests.support.stores import on_durable_stores
 
 pytestmark = on_durable_stores
@@ -50,11 +48,23 @@ def test_a_renamed_record_runs_the_jobs_of_its_old_name(make_kit):
     assert new.jobs.get(job_id).result == "RenamedTask(name='a')"
 
 
-def test_a_new_field_is_never_dropped(make_kit):
-    old, new = make_kit(), make_kit(handlers=[handler_for(TaskWithLanguage, lambda job, ctx: job.language)])
+def test_a_job_with_a_new_field_waits_for_new_code_and_uses_no_retry(make_kit, caplog):
+    old = make_kit(defaults={"retries": 0})
+    new = make_kit(handlers=[handler_for(TaskWithLanguage, lambda job, ctx: job.language)])
     from_new = new.jobs.enqueue(TaskWithLanguage("a", "fr"))
-    with pytest.raises(InvalidJob, match=r"Task\.language"):
-        old.drain()
+    assert old.drain(scheduled=True) == 0
+    assert (new.jobs.get(from_new).state, new.jobs.get(from_new).attempts) == ("scheduled", 0)
+    assert "Task.language" in caplog.text
     from_old = old.jobs.enqueue(Task())
     new.drain(scheduled=True)
     assert [new.jobs.get(job_id).result for job_id in (from_new, from_old)] == ["fr", "en"]
+
+
+def test_after_an_hour_an_unknown_field_fails_attempts(make_kit, monkeypatch):
+    old, new = make_kit(defaults={"retries": 0}), make_kit(handlers=[handler_for(TaskWithLanguage)])
+    job_id = new.jobs.enqueue(TaskWithLanguage("a", "fr"), delay=7200)
+    for seconds, state in [(7201, "scheduled"), (3500, "scheduled"), (101, "failed")]:
+        step_clock(monkeypatch, old, seconds)
+        old.drain(raise_errors=False)
+        assert old.jobs.get(job_id).state == state
+    assert "Task.language" in old.jobs.get(job_id).error.message

@@ -66,6 +66,7 @@ def test_a_thread_past_its_timeout_shows_as_overdue_with_no_second_attempt_besid
     def run(job, ctx):
         attempts.append(ctx.attempt)
         proceed.wait(PATIENCE)
+        ctx.raise_if_cancelled()
 
     kit = make_kit(run, defaults={"timeout": 0.5, "retry_delays": [0]})
     job_id = kit.jobs.enqueue(Task())

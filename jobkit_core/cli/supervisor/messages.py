@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
     from jobkit_core.kit import JobKit
+    from jobkit_core.settings import Settings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,12 +35,16 @@ class Rescue(NamedTuple):
 
     worker: str
     crashed: bool
+    overdue: tuple[str, ...] | None = None  # if it was killed in a stall: the jobs that were past their timeout
 
 
 class Started(NamedTuple):
-    """From a child, before it claims any job."""
+    """From a child, before it claims any job. The settings and the folder lead to its store."""
 
     worker: str
+    pid: int
+    settings: "Settings"
+    folder: Path
 
 
 class Retiring(NamedTuple):

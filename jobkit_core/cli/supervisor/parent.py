@@ -1,21 +1,24 @@
-"""The supervisor. It starts children afresh and never forks, so it does the same on every system."""
+"""The supervisor. It starts each child in a fresh interpreter, so none inherits a connection or a thread."""
 
 import logging
 import math
-import multiprocessing
-import signal
 import time
-from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import wait
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from jobkit_core.cli.supervisor.changes import Changes
 from jobkit_core.cli.supervisor.child import run_child
 from jobkit_core.cli.supervisor.messages import Failed, Options, Rescue, Retiring, Started, Stop, Stopped
+from jobkit_core.cli.supervisor.processes import OwnedProcess, reap_strangers
+from jobkit_core.cli.supervisor.vitals import Vitals
 from jobkit_core.worker.stop_signals import on_stop_signals
+
+if TYPE_CHECKING:
+    from jobkit_core.cli.supervisor.stalls import StallWatch
 
 log = logging.getLogger("jobkit")
 
@@ -23,6 +26,7 @@ _TICK = 0.1
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.25, 10.0
 _STEADY_AFTER = 30.0
 _KILL_AFTER = 5.0  # from the second signal
+_TIME_TO_EXIT = 10.0  # for the app's own shutdown, which a stuck thread or loop may block
 
 
 @dataclass
@@ -37,22 +41,43 @@ class _Place:
 
 class _Child:
     def __init__(self, options: Options, place: _Place, rescues: list[Rescue], banner: bool) -> None:
-        context = multiprocessing.get_context("spawn")
-        self.pipe, far_end = context.Pipe()
-        arguments = (options, far_end, rescues, place.pause, banner)
-        self.process = context.Process(target=run_child, args=arguments, name="jobkit-worker")
-        self.process.start()
-        far_end.close()
+        self.vitals = Vitals()
+        self.process = OwnedProcess(run_child, options, self.vitals, rescues, place.pause, banner)
+        self.pipe = self.process.pipe
         self.place = place
         self.born_at = time.monotonic()
-        self.replace_at = math.inf
-        self.worker: str | None = None
+        self.replace_at = self.kill_at = math.inf
+        self.grace_ends_at: float | None = None
+        self.started: Started | None = None
+        self.stalls: StallWatch | None = None
         self.stopped: Stopped | None = None
         self.failed: Failed | None = None
+        self.was_stalled = False
 
-    def tell(self, order: Stop | Rescue) -> None:
-        with suppress(OSError):  # it has just ended
-            self.pipe.send(order)
+    @property
+    def shutdown_timeout(self) -> float:
+        return self.started.settings.shutdown_timeout if self.started else 0
+
+    def stop(self, *, hurry: bool) -> None:
+        self.process.tell(Stop(hurry))
+        grace = 0 if hurry else self.shutdown_timeout
+        self.grace_ends_at = min(self.grace_ends_at or math.inf, time.monotonic() + grace)
+        if hurry:
+            self.kill_within(_KILL_AFTER)
+
+    def kill_within(self, seconds: float) -> None:
+        self.kill_at = min(self.kill_at, time.monotonic() + seconds)
+
+    def kill_if_due(self) -> None:
+        if self.stalls and not self.was_stalled and (reason := self.stalls.reason_to_kill(self.grace_ends_at)):
+            log.warning("Worker process %d is stalled, and is killed as %s", self.pid, reason)
+            self.was_stalled = True
+        if self.was_stalled or time.monotonic() > self.kill_at:
+            self.process.kill()
+
+    @property
+    def pid(self) -> int:
+        return self.started.pid if self.started else self.process.keeper_pid
 
 
 class Supervisor:
@@ -60,11 +85,10 @@ class Supervisor:
         self._options = options
         self._places = [_Place() for _ in range(options.processes)]
         self._children: list[_Child] = []
-        self._rescues: list[Rescue] = []
+        self._rescues: dict[Rescue, StallWatch] = {}
         self._changes = Changes(Path.cwd()) if options.reload else None
         self._has_started = False
         self._signals = self._obeyed = 0
-        self._kill_at = math.inf
         self._exit_code = 0
 
     def run(self) -> int:
@@ -76,6 +100,8 @@ class Supervisor:
             finally:
                 for child in self._children:
                     child.pipe.close()  # which it takes for the supervisor's death
+        for rescue, stalls in self._rescues.items():
+            stalls.rescue(rescue)
         return self._exit_code
 
     def _count_signal(self) -> None:
@@ -87,15 +113,18 @@ class Supervisor:
         else:
             self._reload_if_changed()
             self._fill_places()
-        if pipes := [child.pipe for child in self._children if not child.pipe.closed]:
-            wait(pipes, _TICK)
+        if self._children and not any(child.pipe.closed for child in self._children):
+            wait([child.pipe for child in self._children], _TICK)
         else:
             time.sleep(_TICK / 10 if self._children else _TICK)
+        reap_strangers([child.process for child in self._children])
         for child in list(self._children):
-            ended = not child.process.is_alive()  # asked first, so that its last words are read
+            ended = child.process.has_ended()  # asked first, so that its last words are read
             self._listen(child)
             if ended:
                 self._bury(child)
+            else:
+                child.kill_if_due()
 
     def _fill_places(self) -> None:
         now = time.monotonic()
@@ -108,90 +137,87 @@ class Supervisor:
                 is_due = now >= place.start_at
             if is_due:
                 banner = not self._has_started and place is self._places[0]
-                place.child, place.pause = _Child(self._options, place, self._rescues, banner), 0.0
+                place.child, place.pause = _Child(self._options, place, list(self._rescues), banner), 0.0
                 self._children.append(place.child)
 
     def _listen(self, child: _Child) -> None:
         try:
             while not child.pipe.closed and child.pipe.poll():
                 match child.pipe.recv():
-                    case Started(worker):
-                        child.worker, self._has_started = worker, True
+                    case Started() as started:
+                        from jobkit_core.cli.supervisor.stalls import StallWatch  # late, so children start sooner
+
+                        child.started, self._has_started = started, True
+                        child.stalls = StallWatch(started, child.vitals)
                     case Retiring(within):
                         child.replace_at = min(child.replace_at, time.monotonic() + within)
-                    case Rescue() as done if done in self._rescues:
-                        self._rescues.remove(done)
+                    case Rescue() as done:
+                        self._rescues.pop(done, None)
                     case Stopped() as stopped:
                         child.stopped = stopped
+                        child.kill_within(max(_TIME_TO_EXIT, child.shutdown_timeout))
                     case Failed() as failed:
                         child.failed = failed
+                        child.kill_within(_TIME_TO_EXIT)
         except (EOFError, OSError):
             child.pipe.close()
 
     def _bury(self, child: _Child) -> None:
         self._children.remove(child)
         child.pipe.close()
-        if child.worker:
-            self._rescues.append(Rescue(child.worker, crashed=not child.stopped))
+        if child.started and child.stalls:
+            child.stalls.end_stall()
+            crashed = not (child.stopped or child.grace_ends_at or child.was_stalled)
+            rescue = Rescue(child.started.worker, crashed, child.stalls.overdue)
+            self._rescues[rescue] = child.stalls
             for other in self._children:
-                other.tell(self._rescues[-1])
+                other.process.tell(rescue)
         place, was_current = child.place, child.place.child is child
         if was_current:
             place.child = None
-        if child.stopped and not child.failed:
-            if child.stopped.ran_out:
+        if (child.stopped or child.was_stalled) and not child.failed:
+            if child.stopped and child.stopped.ran_out:
                 self._places = [each for each in self._places if each is not place]
             return
         if self._exit_code:
             return  # its siblings most likely failed alike
         if child.failed:
             click.echo(child.failed.text, err=True)
-        elif child.worker or not self._signals:
-            log.error("Worker process %d %s", child.process.pid, _cause_of_death(child.process.exitcode or 0))
+        elif child.started or not self._signals:
+            log.error("Worker process %d %s", child.pid, child.process.cause_of_death)
         if self._signals:
-            self._exit_code = int(bool(child.worker))
+            self._exit_code = int(bool(child.started))
         elif was_current:
             self._plan_restart(child)
 
     def _plan_restart(self, child: _Child) -> None:
         place, now = child.place, time.monotonic()
-        if not child.worker and self._changes:
+        if not child.started and self._changes:
             log.info("Waiting for a change in the code")
             place.start_at = math.inf
-        elif not self._has_started or (self._options.burst and (child.failed or not child.worker)):
+        elif not self._has_started or (self._options.burst and (child.failed or not child.started)):
             self._exit_code, self._signals = child.failed.exit_code if child.failed else 1, 1
         else:
-            backoff = 0.0 if child.worker and now - child.born_at > _STEADY_AFTER else place.backoff
+            backoff = 0.0 if child.started and now - child.born_at > _STEADY_AFTER else place.backoff
             place.backoff = min(_LONGEST_BACKOFF, max(_FIRST_BACKOFF, backoff * 2))
             log.info("Another worker process takes over in %g s", backoff)
             # Where there are jobs to rescue, the next child starts now, rescues them, and only then waits.
-            place.start_at, place.pause = (now, backoff) if child.worker else (now + backoff, 0.0)
+            place.start_at, place.pause = (now, backoff) if child.started else (now + backoff, 0.0)
 
     def _stop_children(self) -> None:
         if self._obeyed < self._signals:
             self._obeyed = self._signals
             hurry = self._obeyed > 1
-            if hurry:
-                self._kill_at = min(self._kill_at, time.monotonic() + _KILL_AFTER)
-            elif not self._exit_code:
+            if not (hurry or self._exit_code):
                 log.info("Stopping once the running jobs have ended. A second signal stops them now")
             for child in self._children:
-                child.tell(Stop(hurry))
-        if time.monotonic() > self._kill_at:
-            for child in self._children:
-                child.process.kill()
+                child.stop(hurry=hurry)
 
     def _reload_if_changed(self) -> None:
         if self._changes and (changed := self._changes.look()):
             log.info("%s changed, so the workers restart", changed)
             for child in self._children:
-                child.tell(Stop(hurry=False))
+                child.stop(hurry=False)
                 child.replace_at = 0.0
             for place in self._places:
                 place.start_at = place.backoff = 0.0
-
-
-def _cause_of_death(exit_code: int) -> str:
-    if exit_code >= 0:
-        return f"ended with the exit code {exit_code}"
-    return f"was ended by signal {-exit_code} ({signal.strsignal(-exit_code)})"

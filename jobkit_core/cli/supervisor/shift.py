@@ -1,6 +1,8 @@
 """A worker process's life: it rescues, works until it is stopped or worn out, and hands over."""
 
+import atexit
 import logging
+import os
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -9,17 +11,18 @@ from queue import Empty
 import click
 import psutil
 
-from jobkit_core.cli.supervisor.child import TIME_TO_EXIT, Link
+from jobkit_core.cli.supervisor.child import Link
+from jobkit_core.cli.supervisor.isolation import IsolatedProcesses
 from jobkit_core.cli.supervisor.messages import Options, Retiring, Started, Stopped
+from jobkit_core.cli.supervisor.processes import suspend_descendants
+from jobkit_core.cli.supervisor.stalls import rescue_as_told
 from jobkit_core.cli.terminal import printable
-from jobkit_core.model.errors import ConfigurationError, StoreUnavailable
+from jobkit_core.model.errors import ConfigurationError
 from jobkit_core.runtime import Runtime
 from jobkit_core.worker.crew import Crew
-from jobkit_core.worker.rescue import dismiss
 
 log = logging.getLogger("jobkit")
 
-_SHORTEST_FREEZE = 10.0
 _MOST_LISTED = 8
 
 
@@ -29,6 +32,7 @@ class Shift:
         self._backend = runtime.backend
         self._options = options
         self._link = link
+        self._isolated = IsolatedProcesses(options, link.vitals)
         self._settings = runtime.worker_settings(options.name, options.queues, options.concurrency)
         if options.processes > 1 and not self._backend.store.durable:
             raise ConfigurationError("Processes cannot share memory://. Set JOBKIT_URL to another store.")
@@ -43,13 +47,21 @@ class Shift:
         while time.monotonic() < start_at and not link.stopping:
             self._rescue_or_wait(0.05)
         if link.stopping:
-            return self._sign_off(ran_out=False)
+            return link.tell(Stopped(ran_out=False))
         with self._runtime.serving():
-            crew = Crew(self._backend, self._runtime.plans, self._settings, self._options.max_jobs)
+            crew = Crew(
+                self._backend,
+                self._runtime.plans,
+                self._settings,
+                self._options.max_jobs,
+                stop_requested=lambda: link.stopping,
+                supervision=self._isolated,
+            )
             crew.sign_on()
-            link.tell(Started(crew.id))
-            # By then other workers take its jobs, which must not go on here as well.
-            link.exit_if_frozen_for(max(_SHORTEST_FREEZE, 2 * self._runtime.settings.lease))
+            # The supervisor only renews leases, so it must neither change the schema nor need the app's functions.
+            limited = {"backup": False, "create_schema": False, "on_old_format": "error", "outbox_url": None}
+            settings = self._runtime.settings.model_copy(update=limited)
+            link.tell(Started(crew.id, os.getpid(), settings, self._runtime._folder))
             crew.start()
             ran_out = False
             try:
@@ -59,12 +71,11 @@ class Shift:
                 crew.finish_stop(hurry=lambda: link.hurry or self._has_only_stuck_jobs(crew))
                 if not link.stopping:
                     crew.keep_jobs_at_exit()
-                self._sign_off(ran_out)
+                elif crew.running:
+                    atexit.register(suspend_descendants)  # it runs before those jobs are handed back
+                link.tell(Stopped(ran_out))
+                self._isolated.close()
         return None
-
-    def _sign_off(self, ran_out: bool) -> None:
-        self._link.tell(Stopped(ran_out))
-        self._link.exit_within(max(TIME_TO_EXIT, self._runtime.settings.shutdown_timeout))
 
     def _serve(self, crew: Crew) -> bool:
         """Returns whether a burst ran out of jobs."""
@@ -92,7 +103,7 @@ class Shift:
         if wear:
             log.info("Worker %s will be replaced: %s", crew.id, wear)
             self._link.tell(Retiring(self._runtime.settings.shutdown_timeout))
-            crew.begin_stop()
+            crew.stop_claiming()
             # With no time limit, or a long job might be cut short by every process in turn.
             while crew.running and not (crew.stuck or self._link.stopping):
                 self._rescue_or_wait(0.01)
@@ -106,12 +117,10 @@ class Shift:
         return len(crew.stuck) >= crew.running
 
     def _rescue_or_wait(self, timeout: float) -> None:
+        self._isolated.end_idle()
         with suppress(Empty):
             while rescue := self._link.rescues.get(timeout=timeout):
-                try:
-                    dismiss(self._backend, rescue.worker, crashed=rescue.crashed)
-                except StoreUnavailable as error:
-                    log.warning("The jobs of worker %s wait until its lease has run out: %s", rescue.worker, error)
+                rescue_as_told(self._backend, rescue)
                 self._link.tell(rescue)
 
     def _banner(self) -> str:

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import re
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,6 +25,10 @@ def ledger(event=None):
 
 def names(event):
     return [name for _, name, _, _ in ledger(event)]
+
+
+def pids(event, name=None):
+    return [pid for _, each, pid, _ in ledger(event) if name in (None, each)]
 
 
 def release(name):
@@ -53,11 +56,6 @@ class AsyncHeld(Held):
 @dataclass(frozen=True)
 class Stuck(Held):
     pass
-
-
-@dataclass(frozen=True)
-class Freezing:
-    """Never lets go of the interpreter's lock, the first time that it runs."""
 
 
 @dataclass(frozen=True)
@@ -115,13 +113,6 @@ class StuckHandler(Handler[Stuck]):
     handle = HeldHandler.handle
 
 
-class FreezingHandler(Handler[Freezing]):
-    def handle(self, job, ctx):
-        note("started", "freezing")
-        if len(ledger("started")) == 1:
-            re.match("(a+)+b", "a" * 100)
-
-
 class LeakingHandler(Handler[Leaking]):
     def handle(self, job, ctx):
         _leaked.append(b"x" * (job.megabytes << 20))
@@ -151,13 +142,12 @@ class PacedHandler(Handler[Paced]):
         note("ran", job.name)
 
 
-RECORDS = [Quick, Held, AsyncHeld, Stuck, Freezing, Leaking, Lethal, Tick, Limited, Paced]
+RECORDS = [Quick, Held, AsyncHeld, Stuck, Leaking, Lethal, Tick, Limited, Paced]
 HANDLERS = [
     QuickHandler,
     HeldHandler,
     AsyncHeldHandler,
     StuckHandler,
-    FreezingHandler,
     LeakingHandler,
     LethalHandler,
     TickHandler,

@@ -1,0 +1,208 @@
+"""The processes in which a worker runs attempts alone. The worker keeps their leases, limits and timeouts."""
+
+import math
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from queue import Queue
+from typing import NamedTuple
+
+import psutil
+
+from jobkit_core.cli.supervisor.child import failure_of, load_app
+from jobkit_core.cli.supervisor.messages import Failed, Options
+from jobkit_core.cli.supervisor.processes import OwnedProcess
+from jobkit_core.cli.supervisor.vitals import Vitals
+from jobkit_core.model.job import Job, Notes
+from jobkit_core.model.transitions import Outcome
+from jobkit_core.pipeline.recorder import Changed
+from jobkit_core.pipeline.threads import start_thread
+from jobkit_core.runtime import Runtime
+from jobkit_core.worker.attempt import Attempt, Stop
+from jobkit_core.worker.performer import Performer
+from jobkit_core.worker.stop_signals import on_stop_signals
+from jobkit_core.worker.supervision import ProcessDied
+
+_GLANCE = 0.05
+_TIME_TO_OBEY = 0.5  # then the process is killed
+_TIME_TO_EXIT = 2.0
+_IDLE_LIFE = 60.0
+
+
+class _Run(NamedTuple):
+    job: Job
+    started_at: int | None
+
+
+class _Report(NamedTuple):
+    """The last report of an attempt has its outcome."""
+
+    notes: Notes | None
+    logs: deque[str] | None
+    outcome: Outcome | None = None
+    committed: Changed | None = None
+    memory: int = 0
+
+
+class IsolatedProcesses:
+    """Starts one when none is idle, so there are never more than the worker has slots."""
+
+    def __init__(self, options: Options, deadlines: Vitals) -> None:
+        self._options = options
+        self.deadlines = deadlines
+        self._lock = threading.Lock()
+        self._idle: deque[tuple[OwnedProcess, float]] = deque()  # and since when
+        self._leaving: dict[OwnedProcess, float] = {}  # and when it is killed
+
+    def run_isolated(self, attempt: Attempt, on_start: Callable[[], None]) -> None:
+        process = self._take_idle()
+        is_healthy = False
+        try:
+            if not process:
+                process = OwnedProcess(_serve, self._options)
+                _receive(process, attempt, 0)  # that it is ready
+            on_start()
+            process.tell(_Run(attempt.job, attempt.started_at))
+            report = _follow(process, attempt)
+            is_healthy = not attempt.stop_reason
+        finally:
+            if process and not is_healthy:  # nothing of this attempt may run beside the next
+                process.kill()
+                process.has_ended(timeout=10)
+        attempt.outcome, attempt.committed = report.outcome, report.committed
+        if is_healthy:
+            is_worn = report.memory > (self._options.max_memory or math.inf)
+            with self._lock:
+                if is_worn:
+                    self._idle.appendleft((process, -math.inf))
+                else:
+                    self._idle.append((process, time.monotonic()))
+            self.end_idle()
+
+    def end_idle(self, longest: float = _IDLE_LIFE) -> None:
+        now = time.monotonic()
+        with self._lock:
+            while self._idle and self._idle[0][1] <= now - longest:
+                process, _ = self._idle.popleft()
+                process.pipe.close()
+                self._leaving[process] = now + _TIME_TO_EXIT
+            for process, kill_at in list(self._leaving.items()):
+                if process.has_ended():
+                    del self._leaving[process]
+                elif now > kill_at:
+                    process.kill()
+
+    def close(self) -> None:
+        self.end_idle(0)
+        while self._leaving:
+            time.sleep(_GLANCE / 5)
+            self.end_idle(0)
+
+    def _take_idle(self) -> OwnedProcess | None:
+        with self._lock:
+            while self._idle:
+                process, since = self._idle.pop()
+                if since == -math.inf:
+                    self._idle.append((process, since))
+                    break
+                if not process.has_ended():
+                    return process
+        return None
+
+
+def _follow(process: OwnedProcess, attempt: Attempt) -> _Report:
+    kill_at = None
+    while True:
+        if attempt.stop_reason and not kill_at:
+            kill_at = time.monotonic() + _TIME_TO_OBEY
+            process.tell(attempt.stop_reason)
+        if isinstance(report := _receive(process, attempt, kill_at), _Report):
+            attempt.logs = report.logs
+            if report.outcome:
+                return report
+            if report.notes:
+                attempt.report(report.notes)
+
+
+def _receive(process: OwnedProcess, attempt: Attempt, kill_at: float | None) -> object:
+    """Waits for a message. A stop ends the wait at once if `kill_at` is `None`, and else fails it from then on."""
+    try:
+        while True:
+            if attempt.stop_reason and kill_at is not None and time.monotonic() > kill_at:
+                raise ProcessDied("The job's process was killed.")
+            if process.pipe.poll(_GLANCE):
+                message = process.pipe.recv()
+                break
+            if attempt.stop_reason and kill_at is None:
+                return None
+            if process.has_ended() and not process.pipe.poll():
+                raise EOFError
+    except (EOFError, OSError):
+        process.has_ended(timeout=_TIME_TO_EXIT)
+        raise ProcessDied(f"The job's process {process.cause_of_death}.") from None
+    if isinstance(message, Failed):
+        raise ProcessDied(f"The job's process could not work: {message.text}")
+    return message
+
+
+def _serve(pipe: Connection, options: Options) -> None:
+    """An isolated process's life."""
+    runner = _Runner(pipe)
+    with on_stop_signals(runner.stopping.set):  # the worker says when to stop, but failures are now put down to that
+        try:
+            runtime = load_app(options)
+            runtime.plans.prepare()
+            with runtime.serving():
+                runner.run(runtime)
+        except BaseException as error:
+            runner.tell(failure_of(error))
+
+
+class _Runner:
+    def __init__(self, pipe: Connection) -> None:
+        self._pipe = pipe
+        self._sending = threading.RLock()
+        self._attempts: Queue[Attempt | None] = Queue()
+        self._running: Attempt | None = None
+        self.stopping = threading.Event()
+
+    def run(self, runtime: Runtime) -> None:
+        runtime.backend.store.now()  # an attempt's outcome is timed by the store's clock
+        performer = Performer(runtime.backend, lambda: None, is_stopping=self.stopping.is_set)
+        start_thread("worker-link", lambda: self._listen(runtime))
+        self.tell(None)
+        while attempt := self._attempts.get():
+            performer.decode(attempt)
+            performer.perform_now(attempt)
+            attempt.release_memory()
+            memory = psutil.Process().memory_info().rss
+            with self._sending:
+                self._running = None
+                self.tell(_Report(None, None, attempt.outcome, attempt.committed, memory))
+
+    def tell(self, message: object) -> None:
+        with self._sending, suppress(OSError):  # the worker is gone, which `_listen` deals with
+            self._pipe.send(message)
+
+    def _listen(self, runtime: Runtime) -> None:
+        reported = _Report(None, None)
+        with suppress(EOFError, OSError):
+            while True:
+                match self._pipe.recv() if self._pipe.poll(_GLANCE * 4) else None:
+                    case _Run(job, started_at) if plan := runtime.plans.get(job.name):
+                        self._running = Attempt(job, plan, math.inf, started_at)
+                        self._attempts.put(self._running)
+                        reported = _Report(None, None)
+                    case _Run(job):
+                        self.tell(Failed(f"The app's code has changed, and has no handler for {job.name}.", 1))
+                    case Stop() as reason if attempt := self._running:
+                        attempt.stop(reason)
+                with self._sending:
+                    if attempt := self._running:
+                        report = _Report(attempt.notes, attempt.logs.copy() if attempt.logs else None)
+                        if report != reported:
+                            self.tell(reported := report)
+        self._attempts.put(None)

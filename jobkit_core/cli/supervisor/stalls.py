@@ -1,0 +1,125 @@
+"""Looks after a worker process that cannot run Python, because native code holds its interpreter lock."""
+
+import logging
+import signal
+import sys
+import time
+from contextlib import suppress
+
+import psutil
+
+from jobkit_core.cli.supervisor.messages import Rescue, Started
+from jobkit_core.cli.supervisor.vitals import Vitals
+from jobkit_core.client.backend import Backend
+from jobkit_core.model.errors import StoreUnavailable
+from jobkit_core.model.job import PROCESSING
+from jobkit_core.pipeline.activation import Host
+from jobkit_core.pipeline.catalog import Catalog
+from jobkit_core.scheduling.roster import heartbeat_interval
+from jobkit_core.stores.contract import pages
+from jobkit_core.stores.query import Query
+from jobkit_core.stores.urls import store_for
+from jobkit_core.worker.lease import time_to_obey
+from jobkit_core.worker.rescue import Stall, dismiss
+from jobkit_core.worker.routines import Routine
+
+log = logging.getLogger("jobkit")
+
+_SHORTEST_STALL = 0.5
+_TIME_TO_RECOVER = 1.0  # the supervisor may have been paused too, together with its container
+_REPORT_AFTER = 5.0
+_SHORTEST_SUSPENSION = 10.0
+
+
+class StallWatch:
+    """Renews the lease of a stalled process, and says when it must be killed. It connects only during a stall."""
+
+    def __init__(self, started: Started, vitals: Vitals) -> None:
+        settings = self._settings = started.settings
+        self._worker, self._pid = started.worker, started.pid
+        self._vitals = vitals
+        store = store_for(settings, started.folder)
+        self._backend = Backend(self, settings, store, Catalog((), {}, None), Host(None), (), started.folder)
+        self._interval = heartbeat_interval(settings.lease)
+        self._renewal: Routine | None = None
+        self._noticed_at = 0.0
+        self._cancelled_at: float | None = None
+        self._reported = self._stopping = False
+        self.overdue: tuple[str, ...] | None = None
+
+    def reason_to_kill(self, grace_ends_at: float | None) -> str | None:
+        """Call it several times a second. `grace_ends_at` is set once the process was told to stop."""
+        now, self._stopping = time.monotonic(), grace_ends_at is not None
+        stalled_for = now - self._vitals.last_beat
+        if stalled_for < max(_SHORTEST_STALL, self._interval / 2):
+            self.end_stall()
+            return None
+        if not self._renewal:
+            self._noticed_at, self._renewal = now, Routine("stand-in", self._renew)
+            self._renewal.start()
+        if now - self._noticed_at < _TIME_TO_RECOVER:
+            return None
+        deadlines = self._vitals.deadlines()
+        reason = self._reason(now, stalled_for, min(deadlines.values(), default=now), grace_ends_at)
+        if not self._reported and (reason or stalled_for > min(_REPORT_AFTER, self._settings.lease)):
+            self._report(stalled_for)
+            return None  # which leaves it a moment to print its stacks
+        if reason:
+            self.overdue = tuple(job_id for job_id, deadline in deadlines.items() if deadline < now)
+        return reason
+
+    def end_stall(self) -> None:
+        if self._renewal:
+            self._renewal.stop()
+            self._renewal, self._cancelled_at, self._reported = None, None, False
+
+    def rescue(self, rescue: Rescue) -> None:
+        """For when no worker process is left to do it."""
+        if self._backend.store.durable:
+            rescue_as_told(self._backend, rescue)
+
+    def _reason(self, now: float, stalled_for: float, first_deadline: float, grace_ends_at: float | None) -> str | None:
+        if grace_ends_at and now > grace_ends_at:
+            return "its grace has ended"
+        if now > first_deadline + time_to_obey(self._settings):
+            return "a job is past its timeout"
+        if self._cancelled_at and now > self._cancelled_at + time_to_obey(self._settings):
+            return "a job was cancelled"
+        if stalled_for > max(_SHORTEST_SUSPENSION, 2 * self._settings.lease) and self._is_suspended():
+            return "it is suspended, and other workers have taken its jobs"
+        return None
+
+    def _report(self, stalled_for: float) -> None:
+        self._reported = True
+        log.warning(
+            "Worker %s has been stalled for %.0f s, most likely by native code that holds the interpreter lock. "
+            "Its lease is renewed. Give such a job isolate=True, so that it holds up no other",
+            self._worker,
+            stalled_for,
+        )
+        if sys.platform != "win32":
+            with suppress(psutil.Error):
+                psutil.Process(self._pid).send_signal(signal.SIGWINCH)
+
+    def _renew(self) -> float:
+        backend = self._backend
+        if backend.store.durable and not self._is_suspended():
+            backend.roster.renew_stalled(self._worker, self._stopping)
+            held = pages(backend.store, Query(states=(PROCESSING,), owner=self._worker))
+            if not self._cancelled_at and any(job.read_notes().get("cancel") for page in held for job in page):
+                self._cancelled_at = time.monotonic()
+        return self._interval
+
+    def _is_suspended(self) -> bool:
+        try:
+            return psutil.Process(self._pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+        except psutil.Error:
+            return True
+
+
+def rescue_as_told(backend: Backend, rescue: Rescue) -> None:
+    stall = None if rescue.overdue is None else Stall(rescue.overdue)
+    try:
+        dismiss(backend, rescue.worker, crashed=rescue.crashed, stall=stall)
+    except StoreUnavailable as error:
+        log.warning("The jobs of worker %s wait until its lease has run out: %s", rescue.worker, error)

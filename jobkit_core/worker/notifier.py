@@ -1,0 +1,56 @@
+"""Calls signal receivers and observing filters on a thread of their own, so that a slow one delays nothing stored."""
+
+import logging
+import sys
+import time
+from collections import deque
+from collections.abc import Callable
+
+from jobkit_core.pipeline.observers import deliver_later
+from jobkit_core.worker.routines import Routine
+
+log = logging.getLogger("jobkit")
+
+_SHORTEST_BACKLOG, _LONGEST_BACKLOG = 150, 6000  # jobs
+_BACKLOG_SECONDS = 2.0
+_IDLE = 60.0
+
+
+class Notifier:
+    def __init__(self) -> None:
+        self._deliveries: deque[tuple[Callable[[], None], int]] = deque()
+        self._most = _SHORTEST_BACKLOG
+        self.routine = Routine("notifier", self._deliver)
+
+    @property
+    def backlog(self) -> int:
+        return sum(jobs for _, jobs in self._deliveries.copy())
+
+    @property
+    def room(self) -> int:
+        """How many more jobs the worker may hold. It keeps the backlog short enough to deliver during a stop."""
+        return self._most - self.backlog if self._deliveries else sys.maxsize
+
+    def serve_this_thread(self) -> None:
+        deliver_later.set(self._add)
+
+    def close(self) -> None:
+        self.routine.stop()
+        if skipped := self.backlog:
+            log.warning("The worker stops before its slow observers have heard of up to %d changes", skipped)
+
+    def _add(self, delivery: Callable[[], None], jobs: int) -> None:
+        self._deliveries.append((delivery, jobs))
+        self.routine.wake()
+
+    def _deliver(self) -> float:
+        if not self._deliveries:
+            return _IDLE
+        (delivery, jobs), began = self._deliveries[0], time.monotonic()
+        try:
+            delivery()
+        finally:
+            self._deliveries.popleft()
+        pace = jobs / max(time.monotonic() - began, 1e-6)
+        self._most = int(min(_LONGEST_BACKLOG, max(_SHORTEST_BACKLOG, pace * _BACKLOG_SECONDS)))
+        return 0

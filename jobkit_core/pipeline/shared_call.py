@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from jobkit_core.model.errors import StoreUnavailable
-from jobkit_core.model.forks import reset_after_fork
+from jobkit_core.model.forks import notice_fork, reset_after_fork
 from jobkit_core.pipeline.threads import Threads
 
 Question = TypeVar("Question")
@@ -41,6 +41,7 @@ class SharedCall(Generic[Question, Answer]):
 
     async def ask(self, question: Question, on_loop: bool) -> Answer:
         """A thread that finds no call under way makes its own."""
+        notice_fork()
         future: Any = None
         with self._lock:
             idle, self._calling = not self._calling, True
@@ -49,7 +50,7 @@ class SharedCall(Generic[Question, Answer]):
                 self._waiting.append(_Request(question, future))
         if future:
             if idle:
-                self._threads.submit(self._serve)
+                self._start_serving()
             answer: Answer = await future if on_loop else future.result()
             return answer
         try:
@@ -61,7 +62,17 @@ class SharedCall(Generic[Question, Answer]):
             with self._lock:
                 more = self._calling = bool(self._waiting)
             if more:
-                self._threads.submit(self._serve)
+                self._start_serving()
+
+    def _start_serving(self) -> None:
+        try:
+            self._threads.submit(self._serve)
+        except RuntimeError as error:  # no thread could start, so nobody would ever answer those who wait
+            with self._lock:
+                requests, self._waiting, self._calling = self._waiting, [], False
+            for request in requests:
+                request.error = StoreUnavailable(f"No thread could be started to reach the store: {error}.")
+            _reply(requests)
 
     def _serve(self) -> None:
         while True:

@@ -5,13 +5,15 @@ Logic that both sync and async callers need is written once, as a coroutine that
 """
 
 import asyncio
+import sys
 import threading
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
-from jobkit_core.model.forks import reset_after_fork
+from jobkit_core.model.background import start_thread as start_thread
+from jobkit_core.model.forks import notice_fork, reset_after_fork
 
 T = TypeVar("T")
 
@@ -31,12 +33,6 @@ def run_now(coroutine: Coroutine[Any, Any, T]) -> T:
 async def blocking(on_loop: bool, call: Callable[..., T], *arguments: Any) -> T:
     """Makes a blocking call without blocking an event loop."""
     return await asyncio.to_thread(call, *arguments) if on_loop else call(*arguments)
-
-
-def start_thread(name: str, target: Callable[[], object]) -> threading.Thread:
-    thread = threading.Thread(target=target, name=f"jobkit-{name}", daemon=True)
-    thread.start()
-    return thread
 
 
 def running_loop() -> asyncio.AbstractEventLoop | None:
@@ -59,6 +55,8 @@ class Threads:
         self._idle = 0
 
     def submit(self, task: Callable[[], object]) -> None:
+        """If it raises because no thread can start, the task never runs."""
+        notice_fork()
         with self._lock:
             if self._idle:
                 self._idle -= 1
@@ -90,9 +88,19 @@ class Loops:
         reset_after_fork(self)
 
     def after_fork(self) -> None:
-        self.app: asyncio.AbstractEventLoop | None = None
+        self._app: asyncio.AbstractEventLoop | None = None
         self._own: asyncio.AbstractEventLoop | None = None
         self._lock = threading.Lock()
+
+    @property
+    def app(self) -> asyncio.AbstractEventLoop | None:
+        notice_fork()
+        return self._app
+
+    @app.setter
+    def app(self, loop: asyncio.AbstractEventLoop | None) -> None:
+        notice_fork()
+        self._app = loop
 
     def current(self) -> asyncio.AbstractEventLoop:
         return self.app or self._own_loop()
@@ -109,6 +117,7 @@ class Loops:
         return asyncio.run_coroutine_threadsafe(coroutine, loop).result()
 
     def close(self) -> None:
+        notice_fork()
         with self._lock:
             if self._own:
                 self._own.call_soon_threadsafe(self._own.stop)
@@ -121,7 +130,12 @@ class Loops:
 
 
 def _start_loop() -> asyncio.AbstractEventLoop:
-    loop = asyncio.new_event_loop()
+    # Async psycopg refuses the loop that is the default on Windows. Only that one can run subprocesses there.
+    loop = (
+        asyncio.SelectorEventLoop()
+        if sys.platform == "win32" and "psycopg" in sys.modules
+        else asyncio.new_event_loop()
+    )
 
     def turn() -> None:
         with asyncio.Runner(loop_factory=lambda: loop) as runner:  # cancels leftover tasks, and closes
@@ -130,5 +144,9 @@ def _start_loop() -> asyncio.AbstractEventLoop:
                 with suppress(SystemExit, KeyboardInterrupt):
                     return runner.get_loop().run_forever()
 
-    start_thread("loop", turn)
+    try:
+        start_thread("loop", turn)
+    except RuntimeError:
+        loop.close()
+        raise
     return loop

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Protocol
 
-from jobkit_core.model.forks import reset_after_fork
+from jobkit_core.model.forks import notice_fork, reset_after_fork
 from jobkit_core.model.job import ENQUEUED, SCHEDULED, Job
 
 
@@ -19,7 +19,12 @@ class Wakeups:
         reset_after_fork(self)
 
     def after_fork(self) -> None:
-        self.sleepers: list[Sleeper] = []
+        self._sleepers: list[Sleeper] = []
+
+    @property
+    def sleepers(self) -> list[Sleeper]:
+        notice_fork()
+        return self._sleepers
 
     def jobs_are_due(self) -> None:
         for sleeper in list(self.sleepers):
@@ -30,7 +35,7 @@ class Wakeups:
             sleeper.wake_at(instant)
 
     def stored(self, jobs: Iterable[Job]) -> None:
-        if not self.sleepers:
+        if not self._sleepers:
             return
         waiting = [job for job in jobs if job.state in (ENQUEUED, SCHEDULED)]
         if any(job.state == ENQUEUED for job in waiting):

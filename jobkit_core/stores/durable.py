@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from jobkit_core.model.errors import StoreUnavailable
-from jobkit_core.model.forks import reset_after_fork
+from jobkit_core.model.forks import notice_fork, reset_after_fork
 from jobkit_core.settings import Settings
 from jobkit_core.stores.clock import ServerClock
 from jobkit_core.stores.contract import Store
@@ -48,10 +48,12 @@ class DurableStore(Store):
         return self._clock.known_now()
 
     def migrate(self) -> str:
+        notice_fork()
         allowed = self._settings.model_copy(update={"create_schema": True, "on_old_format": "migrate"})
         return self._patience.run(lambda: self._open(allowed))
 
     def _call(self, work: Callable[[], T]) -> T:
+        notice_fork()
         if self._opened:
             return self._patience.run(work)
 

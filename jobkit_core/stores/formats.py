@@ -4,9 +4,10 @@ import threading
 import time
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any, Protocol
 
+from jobkit_core.model.background import start_thread
 from jobkit_core.model.errors import ConfigurationError, StoreUnavailable
 from jobkit_core.model.ids import new_token
 from jobkit_core.settings import LONGEST_NAMESPACE, Settings
@@ -129,11 +130,8 @@ def leased_lock(take: Callable[[str, int], bool], release: Callable[[str], objec
             with suppress(Exception):  # the holder meets the same fault, and reports it
                 take(holder, lease)
 
-    renewing = threading.Thread(target=renew, name="jobkit-schema-lock", daemon=True)
-    renewing.start()
-    try:
+    with ExitStack() as stack:
+        stack.callback(release, holder)
+        stack.callback(start_thread("schema-lock", renew).join)
+        stack.callback(done.set)
         yield
-    finally:
-        done.set()
-        renewing.join()
-        release(holder)

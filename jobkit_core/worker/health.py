@@ -44,14 +44,17 @@ class Probe:
             outage = self._ask_store().result(timeout)
         except TimeoutError:
             outage = f"The store did not answer within {timeout:g} s."
+        except RuntimeError as error:
+            outage = f"No thread could be started to reach the store: {error}."
         return Health(not jams, not outage, [crew.id for crew in crews], [*jams, outage] if outage else jams)
 
     def _ask_store(self) -> Future[str | None]:
         """Probes share one question, so a store that hangs does not collect a thread for each."""
         with self._lock:
             if self._asking is None or self._asking.done():
-                asking = self._asking = Future()
+                asking: Future[str | None] = Future()
                 self._backend.threads.submit(lambda: asking.set_result(self._outage()))
+                self._asking = asking
             return self._asking
 
     def _outage(self) -> str | None:

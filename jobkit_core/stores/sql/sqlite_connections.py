@@ -2,10 +2,12 @@
 
 import os
 import sqlite3
+import struct
+import sys
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,6 +16,8 @@ from weakref import WeakSet
 from sqlalchemy import Connection, QueuePool, create_engine
 from sqlalchemy.exc import DBAPIError
 
+from jobkit_core.model.errors import ConfigurationError
+from jobkit_core.model.forks import notice_fork, reset_after_fork
 from jobkit_core.stores.patience import Fault, Patience
 from jobkit_core.stores.sql.json_store import Rows, Run
 
@@ -24,6 +28,7 @@ _LOCK_WAIT = 0.005
 _LOG_BYTES = 3_800_000  # below the size at which the app's own connections would checkpoint
 _LOG_INTERVAL = 0.005
 _MOST_WRITES = 250  # that many small ones stay within those bytes. A file that has to grow is slower to sync
+_SHARED_LOCK_BYTES = (2**30 + 2, 510)  # where SQLite's file format puts the readers' lock, and its length
 _SETTINGS = (
     "synchronous = FULL",
     "fullfsync = ON",  # on macOS a plain sync stops at the disk's cache
@@ -52,10 +57,27 @@ class SqliteConnections:
             "sqlite://", creator=lambda: self._connect(), poolclass=QueuePool, max_overflow=-1, hide_parameters=True
         )
         self._writer: sqlite3.Connection | None = None
-        self.reset_locks()
+        self._has_connected = False
+        self._unclosable: list[object] = []
+        self._reset_locks()
+        reset_after_fork(self)
         _open.add(self)
 
-    def reset_locks(self) -> None:
+    def after_fork(self) -> None:
+        """A fork that ran no hook leaves the parent's connections open. They must close before any other opens."""
+        was_in_use = self._writing.locked() or self._readers
+        self._reset_locks()
+        if self in _held:
+            return
+        if was_in_use:  # closing would roll back the parent's transaction in the shared memory, or hang
+            self._unclosable += [self._writer, self.reads.pool]
+            self._writer = None
+            self.reads.dispose(close=False)
+        elif self._has_connected:
+            with _as_another_reader(self._path):
+                self.close()
+
+    def _reset_locks(self) -> None:
         self._writing = threading.Lock()
         self._reading = threading.Condition()
         self._readers = 0
@@ -98,6 +120,7 @@ class SqliteConnections:
             self._writing.release()
 
     def close(self) -> None:
+        notice_fork()
         self.close_and_hold()
         self.release()
 
@@ -156,6 +179,12 @@ class SqliteConnections:
         return self._connect("temp_store = MEMORY")
 
     def _connect(self, *settings: str) -> sqlite3.Connection:
+        if self._unclosable:
+            raise ConfigurationError(
+                "This process was forked, without Python's fork hooks, while another thread used the SQLite file, "
+                "so its writes could be lost. Load the app after the fork, as with uWSGI's --lazy-apps."
+            )
+        self._has_connected = True
         connection = sqlite3.connect(self._path, timeout=_LOCK_WAIT, isolation_level=None, check_same_thread=False)
         try:
             for setting in (*_SETTINGS, *settings):
@@ -164,6 +193,28 @@ class SqliteConnections:
             connection.close()
             raise
         return connection
+
+
+@contextmanager
+def _as_another_reader(path: Path) -> Iterator[None]:
+    """The last connection to close deletes the log by its name. For an inherited one, that may be a newer log.
+
+    Unlike SQLite's own locks, one on an open file description also counts against this process.
+    """
+    if sys.platform != "linux" or not path.exists():
+        yield
+        return
+    import fcntl
+
+    def lock(kind: int) -> None:
+        fcntl.fcntl(file, fcntl.F_OFD_SETLKW, struct.pack("hhqqi", kind, os.SEEK_SET, *_SHARED_LOCK_BYTES, 0))
+
+    file = os.open(path, os.O_RDONLY)  # never closed, as that would drop the locks of the app's own connections
+    lock(fcntl.F_RDLCK)
+    try:
+        yield
+    finally:
+        lock(fcntl.F_UNLCK)
 
 
 def diagnose(error: Exception) -> tuple[Fault, str] | None:
@@ -191,21 +242,24 @@ _forking = threading.Lock()
 
 
 def _before_fork() -> None:
+    notice_fork()
     _forking.acquire()
     for connections in list(_open):
         connections.close_and_hold()
         _held.append(connections)
 
 
-def _after_fork(resume: Callable[[SqliteConnections], None]) -> None:
+def _in_parent() -> None:
     while _held:
-        resume(_held.pop())
+        _held.pop().release()
+    _forking.release()
+
+
+def _in_child() -> None:
+    notice_fork()
+    _held.clear()
     _forking.release()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_before_fork,
-        after_in_parent=lambda: _after_fork(SqliteConnections.release),
-        after_in_child=lambda: _after_fork(SqliteConnections.reset_locks),
-    )
+    os.register_at_fork(before=_before_fork, after_in_parent=_in_parent, after_in_child=_in_child)

@@ -32,7 +32,11 @@ _KINDS = {
     **dict.fromkeys(("redis", "rediss", "valkey", "valkeys"), _REDIS),
     "mongodb": _Kind("mongo.store", "MongoStore", "mongo", ("pymongo",)),
 }
-_WIPE_THEIR_DISKS = {"DYNO": "Heroku", "K_SERVICE": "Cloud Run", "AWS_LAMBDA_FUNCTION_NAME": "AWS Lambda"}
+_WIPE_THEIR_DISKS = {
+    "DYNO": "Heroku",
+    **dict.fromkeys(("K_SERVICE", "CLOUD_RUN_JOB", "CLOUD_RUN_WORKER_POOL"), "Cloud Run"),
+    "AWS_LAMBDA_FUNCTION_NAME": "AWS Lambda",
+}
 _SCHEMES = (
     f"It must start with one of {', '.join(f'{name}://' for name in _KINDS)}, "
     "as in sqlite:///jobs.db or postgresql://user:password@host/database."

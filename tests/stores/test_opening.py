@@ -34,9 +34,13 @@ def test_the_default_store_is_a_sqlite_file_that_is_made_at_first_use(tmp_path, 
     assert closing(JobKit(url=f"sqlite:///{tmp_path}/jobkit.db")).jobs.get(job_id).args == {"name": "task"}
 
 
-def test_the_default_file_is_refused_where_the_disk_does_not_last(monkeypatch):
-    monkeypatch.setenv("DYNO", "web.1")
-    with pytest.raises(ConfigurationError, match=r"Heroku.*JOBKIT_URL"):
+@pytest.mark.parametrize(
+    ("variable", "platform"),
+    [("DYNO", "Heroku"), ("CLOUD_RUN_JOB", "Cloud Run"), ("CLOUD_RUN_WORKER_POOL", "Cloud Run")],
+)
+def test_the_default_file_is_refused_where_the_disk_does_not_last(monkeypatch, variable, platform):
+    monkeypatch.setenv(variable, "web")
+    with pytest.raises(ConfigurationError, match=f"{platform}.*JOBKIT_URL"):
         JobKit()
     assert JobKit(url="sqlite:///jobkit.db").runtime.backend.store.durable
 

@@ -13,6 +13,10 @@ from jobkit_core.model.errors import JobKitError, StoreUnavailable
 T = TypeVar("T")
 
 _A_DAY = 24 * 3600.0
+_LONGEST_CHECK = 1.0
+_SHORTEST_TRY = 0.01
+
+_checks = threading.local()
 
 
 class Fault(Enum):
@@ -21,6 +25,21 @@ class Fault(Enum):
     BUSY = 0.002  # a lock or a deadlock: a long pause would lose every race for it
     AWAY = 0.5
     REFUSED = 0.0  # trying again would change nothing
+
+
+def time_for_a_check(remaining: float) -> float:
+    """A connection may be dead, and finding that out must leave time for another try."""
+    return min(remaining / 4, _LONGEST_CHECK)
+
+
+@contextmanager
+def hurried() -> Iterator[None]:
+    """Cuts what any `Patience` allows this thread to `time_for_a_check`."""
+    _checks.under_way = True
+    try:
+        yield
+    finally:
+        _checks.under_way = False
 
 
 class Patience:
@@ -35,7 +54,12 @@ class Patience:
     @property
     def remaining(self) -> float:
         """How long this thread's current try may wait for any one reply."""
-        return getattr(self._thread, "remaining", self._timeout)
+        remaining: float = getattr(self._thread, "remaining", self._timeout)
+        return time_for_a_check(remaining) if getattr(_checks, "under_way", False) else remaining
+
+    def spend(self, seconds: float) -> None:
+        """Takes a wait that was in vain off the rest of this try."""
+        self._thread.remaining = max(self.remaining - seconds, _SHORTEST_TRY)
 
     @contextmanager
     def unhurried(self) -> Iterator[None]:
@@ -64,7 +88,7 @@ class Patience:
                 advice = diagnosis[1]
             pause = min(pause * 2, fault.value)
             remaining = deadline - time.monotonic() - pause
-            if fault is Fault.REFUSED or remaining <= 0.01:
+            if fault is Fault.REFUSED or remaining <= _SHORTEST_TRY:
                 waited = "" if fault is Fault.REFUSED else f" after {self._timeout:g} s"
                 raise StoreUnavailable(f"The store {self._store} is unavailable{waited}: {advice}")
             self._thread.remaining = remaining

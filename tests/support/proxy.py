@@ -10,11 +10,17 @@ class Proxy:
         self._target = ("127.0.0.1", target_port)
         self._listener = socket.create_server(("127.0.0.1", 0))
         self._sockets = set()
+        self._forgotten = set()
         self._flowing = threading.Event()
         self._flowing.set()
         self._replies_to_lose = []
+        self.accepted = 0
         self.port = self._listener.getsockname()[1]
         threading.Thread(target=self._accept, daemon=True).start()
+
+    @property
+    def connections(self):
+        return len(self._sockets) // 2
 
     def route(self, url):
         return url.replace(f":{self._target[1]}", f":{self.port}")
@@ -22,6 +28,10 @@ class Proxy:
     def cut(self):
         for each in self._sockets.copy():
             _hang_up(each)
+
+    def forget(self):
+        """As a NAT does: the open connections carry nothing any more, and nobody is told. New ones work."""
+        self._forgotten |= self._sockets
 
     def freeze(self):
         """Connections stay open and nothing arrives. What was sent meanwhile arrives after `thaw`."""
@@ -49,6 +59,7 @@ class Proxy:
                 threading.Thread(target=self._serve, args=[self._listener.accept()[0]], daemon=True).start()
 
     def _serve(self, client):
+        self.accepted += 1
         with client, suppress(OSError), socket.create_connection(self._target) as server:
             for each in (client, server):
                 each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -66,7 +77,8 @@ class Proxy:
                 with suppress(IndexError):
                     if is_reply and self._replies_to_lose.pop():
                         break
-                sink.sendall(data)
+                if source not in self._forgotten:
+                    sink.sendall(data)
         self._flowing.wait()
         _hang_up(source)
         _hang_up(sink)

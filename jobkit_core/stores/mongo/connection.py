@@ -14,9 +14,10 @@ from pymongo.database import Database
 from pymongo.read_concern import ReadConcern
 
 from jobkit_core.model.errors import ConfigurationError
-from jobkit_core.model.forks import reset_after_fork
+from jobkit_core.model.forks import notice_fork, reset_after_fork
 from jobkit_core.stores import advice
-from jobkit_core.stores.patience import Fault
+from jobkit_core.stores.idle import SWEEP_EVERY, IdleConnections
+from jobkit_core.stores.patience import Fault, time_for_a_check
 from jobkit_core.stores.urls import unreadable_url
 
 Document = dict[str, Any]
@@ -59,6 +60,8 @@ class MongoConnection:
         except errors.ConfigurationError as error:
             if "srv" not in str(error).lower():
                 raise ConfigurationError(f"The setting url has an option that PyMongo refuses: {error}") from None
+        # The driver keeps the connections, and reuses the latest first. Each turn stands for one of them.
+        self._turns = IdleConnections(object, self._check, bool)
         self.after_fork()
         reset_after_fork(self)
 
@@ -73,7 +76,11 @@ class MongoConnection:
             if self._database is None:
                 milliseconds = self._timeout * 1000
                 client: MongoClient[Document] = MongoClient(
-                    self._url, maxPoolSize=None, serverSelectionTimeoutMS=milliseconds, connectTimeoutMS=milliseconds
+                    self._url,
+                    maxPoolSize=None,
+                    maxIdleTimeMS=2000 * SWEEP_EVERY,
+                    serverSelectionTimeoutMS=milliseconds,
+                    connectTimeoutMS=milliseconds,
                 )
                 self._database = client.get_default_database(
                     "jobkit",
@@ -84,7 +91,25 @@ class MongoConnection:
                 )
             return self._database
 
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        """Around each use of `database`, so that its connections are shared and checked as other stores' are."""
+        turn = self._turns.take()
+        try:
+            yield
+        finally:
+            self._turns.put(turn)
+
+    def _check(self, turn: object) -> None:
+        try:
+            with timeout(time_for_a_check(self._timeout)):
+                self.database.command("ping")
+        except errors.NetworkTimeout:
+            self.close()  # the driver would go on to its other idle connections, which are as dead
+            raise
+
     def close(self) -> None:
+        notice_fork()
         with self._lock:
             database, self._database = self._database, None
         if database is not None:

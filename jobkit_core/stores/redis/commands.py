@@ -1,7 +1,6 @@
 """The commands that read and write a namespace. Each is atomic, and takes one round trip."""
 
 from contextlib import suppress
-from functools import partial
 from hashlib import sha1
 from importlib.resources import files
 from typing import Any
@@ -10,6 +9,8 @@ import hiredis
 import redis
 
 from jobkit_core.stores.idle import IdleConnections
+from jobkit_core.stores.patience import Patience
+from jobkit_core.stores.redis.pools import confirm_primary
 
 pack_command: Any = hiredis.pack_command  # its stub allows only one part
 
@@ -31,11 +32,12 @@ ENTRIES = Script("entries")
 class Commands:
     """Straight on connections, as the client's and the pool's share of a single insert would be a third of its time."""
 
-    def __init__(self, pool: redis.ConnectionPool, prefix: str, channel: str) -> None:
+    def __init__(self, pool: redis.ConnectionPool, prefix: str, channel: str, patience: Patience) -> None:
+        self._pool, self._patience = pool, patience
         self._jobs, self._inbox = f"{prefix}jobs", f"{prefix}inbox"
         self._wake = pack_command(("PUBLISH", channel, "")) if channel else b""
         self._expects_first = True
-        self._idle: IdleConnections[Any] = IdleConnections(pool.get_connection, partial(_give_up, pool))
+        self._idle: IdleConnections[Any] = IdleConnections(self._connect, self._check, lambda each: each.disconnect())
         self.close = self._idle.close
 
     def run(self, script: Script, arguments: tuple[Any, ...]) -> Any:
@@ -43,6 +45,10 @@ class Commands:
             return self._ask(pack_command(("EVALSHA", script.sha, 1, self._jobs, *arguments)))
         except redis.exceptions.NoScriptError:
             return self._ask(pack_command(("EVAL", script.text, 1, self._jobs, *arguments)))
+
+    def time(self) -> tuple[int, int]:
+        seconds, microseconds = self._ask(pack_command(("TIME",)))
+        return int(seconds), int(microseconds)
 
     def append_to_inbox(self, lines: bytes) -> int:
         """Returns how many jobs are in it. Only the first wakes the workers, as their look takes in the others."""
@@ -61,13 +67,23 @@ class Commands:
             if wake:
                 with suppress(redis.ResponseError):  # a user who may not publish must not be told that the write failed
                     connection.read_response()
+            confirm_primary(self._pool, connection)  # afterwards, as the reply may have been long in coming
         except BaseException:
-            self._idle.discard(connection)
+            self._idle.close()  # what broke this one, such as a restart, has likely broken the others too
             raise
-        self._idle.put(connection)
+        finally:
+            # One that was made late in a call would be short of time in the next.
+            self._idle.put(connection, keep=connection.socket_timeout == self._pool.connection_kwargs["socket_timeout"])
         return reply
 
+    def _connect(self) -> Any:
+        timeouts = dict.fromkeys(("socket_timeout", "socket_connect_timeout"), self._patience.remaining)
+        connection = self._pool.connection_class(**self._pool.connection_kwargs | timeouts)
+        connection.connect()
+        return connection
 
-def _give_up(pool: redis.ConnectionPool, connection: Any) -> None:
-    connection.disconnect()
-    pool.release(connection)
+    def _check(self, connection: Any) -> None:
+        connection.send_command("TIME")  # not PING, which would be one more command for an ACL to allow
+        if not connection.can_read(self._patience.remaining):
+            raise redis.TimeoutError("The server did not answer")
+        connection.read_response()

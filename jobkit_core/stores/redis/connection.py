@@ -1,7 +1,8 @@
 """Reaching a Redis server, what its errors mean, and whether it is fit to hold jobs."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import redis
@@ -16,8 +17,8 @@ from jobkit_core.stores.urls import SENTINEL_URL
 
 log = logging.getLogger("jobkit")
 
-_OLDEST = (6, 2)
-# By the server's error code, which Redis 6.2 puts in the middle of a script's error.
+_OLDEST = (6, 0)
+# By the server's error code, which Redis 6 puts in the middle of a script's error.
 _ADVICE = {
     "NOPERM": (Fault.REFUSED, advice.GRANT),
     "OOM": (Fault.REFUSED, "Raise maxmemory, or lower keep_succeeded."),
@@ -45,6 +46,14 @@ class RedisConnection:
         database = self._pool.connection_kwargs.get("db", 0)
         self.channel = f"{self.prefix}wake:{database}"  # channels are shared by all databases
 
+    @contextmanager
+    def briefly(self) -> Iterator[Any]:
+        """The client, for a rare task. It leaves no connection behind, also not to a primary that was demoted."""
+        try:
+            yield self.client
+        finally:
+            self._pool.disconnect(inuse_connections=False)
+
     def close(self) -> None:
         disconnect(self._pool)
 
@@ -55,7 +64,7 @@ def key_prefix(namespace: str) -> str:
 
 def check_server(info: Mapping[str, Any]) -> None:
     if tuple(map(int, str(info["redis_version"]).split(".")[:2])) < _OLDEST:
-        raise ConfigurationError(f"JobKit needs Redis 6.2 or later, and the server is {info['redis_version']}.")
+        raise ConfigurationError(f"JobKit needs Redis 6.0 or later, and the server is {info['redis_version']}.")
     if info.get("cluster_enabled"):
         raise ConfigurationError(NO_CLUSTER)
     if "sentinel_masters" in info:

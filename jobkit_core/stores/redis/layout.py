@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from importlib.resources import files
 
-import redis
-
+from jobkit_core.model.errors import ConfigurationError
 from jobkit_core.stores.formats import leased_lock
 from jobkit_core.stores.redis.connection import RedisConnection, key_prefix
 
@@ -16,7 +15,6 @@ class RedisLayout:
     def __init__(self, connection: RedisConnection, timeout: float) -> None:
         self.client = connection.client
         self.prefix = connection.prefix
-        self._disconnect = connection.close
         self._timeout = timeout
 
     def stored_format(self) -> str | None:
@@ -33,6 +31,11 @@ class RedisLayout:
         """Keys appear as they are written."""
 
     def clone(self, namespace: str, format: str) -> None:
+        if str(self.client.info()["redis_version"]).startswith("6.0"):  # it has no COPY
+            raise ConfigurationError(
+                "backup=True needs Redis 6.2 or later, so nothing was changed. "
+                "Take a snapshot of the server, and then start without it."
+            )
         theirs = key_prefix(namespace)
         self._drop(theirs)
         for keys in self._data_keys(self.prefix):
@@ -46,11 +49,7 @@ class RedisLayout:
         self._drop(self.prefix)
 
     def _change_lock(self, *arguments: str | int) -> bool:
-        try:
-            return bool(self.client.eval(_LOCK, 1, f"{self.prefix}lock", *arguments))
-        except redis.RedisError:
-            self._disconnect()  # from a demoted primary, a new connection may reach its successor
-            raise
+        return bool(self.client.eval(_LOCK, 1, f"{self.prefix}lock", *arguments))
 
     def _drop(self, prefix: str) -> None:
         for keys in self._data_keys(prefix):

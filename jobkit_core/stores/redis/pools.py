@@ -8,13 +8,15 @@ import redis
 from redis.backoff import NoBackoff
 from redis.connection import parse_url
 from redis.retry import Retry
-from redis.sentinel import Sentinel, SentinelConnectionPool
+from redis.sentinel import SentinelConnectionPool
 
 from jobkit_core.model.errors import ConfigurationError
+from jobkit_core.stores.redis.sentinels import Sentinels
 from jobkit_core.stores.urls import SENTINEL_URL, unreadable_url
 
 NO_CLUSTER = "JobKit cannot use Redis Cluster, where moving a slot could split a write. Use one server, or Sentinel."
 _SENTINEL_PORT = 26379
+_LONGEST_SENTINEL_WAIT = 1.0
 _SENTINEL_PARTS = re.compile(r"(?P<login>[^/?]*@)?(?P<hosts>[^/?@]+)/(?P<service>[^/?@]+)(?P<rest>.*)")
 
 
@@ -65,17 +67,25 @@ def _sentinel_pool(scheme: str, rest: str, timeout: float) -> redis.ConnectionPo
     options.pop("connection_class", None)
     options["ssl"] = scheme == "rediss"
     places = [urlsplit(f"//{host.strip()}") for host in parts["hosts"].split(",")]
-    asking = {name: value for name, value in options.items() if name.startswith("ssl") or name == "protocol"}
+    asking = {name: value for name, value in options.items() if name.startswith("ssl") or name in ("protocol", "retry")}
     asking |= {name: options.pop(f"sentinel_{name}", None) for name in ("username", "password")}
     # A silent sentinel must leave time to ask the others.
-    asking |= dict.fromkeys(("socket_timeout", "socket_connect_timeout"), timeout / (len(places) + 1))
-    sentinel = Sentinel([(each.hostname or "", each.port or _SENTINEL_PORT) for each in places], sentinel_kwargs=asking)
-    return SentinelConnectionPool(unquote(parts["service"]), sentinel, **options)  # type: ignore[no-untyped-call]
+    asking |= dict.fromkeys(
+        ("socket_timeout", "socket_connect_timeout"), min(timeout / (len(places) + 1), _LONGEST_SENTINEL_WAIT)
+    )
+    service = unquote(parts["service"])
+    sentinels = Sentinels([(each.hostname or "", each.port or _SENTINEL_PORT) for each in places], service, asking)
+    return SentinelConnectionPool(service, sentinels, **options)  # type: ignore[no-untyped-call]
 
 
 def disconnect(pool: redis.ConnectionPool) -> None:
     """Closes the idle connections. The pool can be used again."""
     pool.disconnect(inuse_connections=False)
     if isinstance(pool, SentinelConnectionPool):
-        for sentinel in pool.sentinel_manager.sentinels:
-            sentinel.connection_pool.disconnect(inuse_connections=False)
+        pool.sentinel_manager.disconnect()
+
+
+def confirm_primary(pool: redis.ConnectionPool, connection: Any) -> None:
+    """Raises `redis.ConnectionError` if Sentinel has named another server than this connection's."""
+    if isinstance(pool, SentinelConnectionPool):
+        pool.sentinel_manager.confirm(connection)

@@ -1,6 +1,7 @@
 """Redis, on redis-py."""
 
 import heapq
+import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
@@ -27,10 +28,12 @@ from jobkit_core.stores.redis.commands import ENTRIES, JOBS, Commands, Script
 from jobkit_core.stores.redis.connection import RedisConnection, check_server, diagnose
 from jobkit_core.stores.redis.indexes import key_indexes, lookup_for
 from jobkit_core.stores.redis.layout import RedisLayout
+from jobkit_core.stores.redis.pools import confirm_primary
 from jobkit_core.stores.urls import without_secrets
 
 _due_order = attrgetter("run_at", "id")
 _FULL_INBOX, _LARGEST_IN_INBOX = 250, 8192  # so that emptying it holds the server up for a few milliseconds at most
+_RESUBSCRIBE_AFTER = 60.0  # a subscriber sends nothing, so it would never notice that a NAT has dropped it
 _LARGEST_ARGUMENT = 512 * 2**20  # the server's proto-max-bulk-len
 
 
@@ -40,7 +43,9 @@ class RedisStore(DurableStore):
         super().__init__(settings, without_secrets(settings.url))
         self._channel = self._connection.channel if settings.notify else ""
         self._has_inserted = False  # the first insert runs the script, so that a missing privilege shows
-        self._commands = Commands(self._connection.client.connection_pool, self._connection.prefix, self._channel)
+        self._commands = Commands(
+            self._connection.client.connection_pool, self._connection.prefix, self._channel, self._patience
+        )
 
     def insert(self, jobs: Sequence[Job]) -> str | None:
         text = records.to_insert(jobs)
@@ -116,15 +121,21 @@ class RedisStore(DurableStore):
             self._call(subscribe)
             wake()
             connection = subscription.connection  # `get_message` would add a tenth of a millisecond to each wake-up
-            while not stop.is_set():
+            until = time.monotonic() + _RESUBSCRIBE_AFTER
+            while not stop.is_set() and time.monotonic() < until:
+                confirm_primary(self._connection.client.connection_pool, connection)
                 if connection.can_read(0.25):
                     wake()
                     connection.read_response()
 
     def review(self) -> list[tuple[str, str]]:
-        if self._call(lambda: self._connection.client.info("persistence")).get("aof_enabled"):
+        with self._connection.briefly() as client:
+            return self._risks(client)
+
+    def _risks(self, client: Any) -> list[tuple[str, str]]:
+        if self._call(lambda: client.info("persistence")).get("aof_enabled"):
             with suppress(redis.RedisError):  # hosted servers often have no CONFIG
-                if self._connection.client.config_get("appendfsync") == {"appendfsync": "no"}:
+                if client.config_get("appendfsync") == {"appendfsync": "no"}:
                     problem = "Redis runs with appendfsync no, so a power cut can lose about 30 seconds of jobs."
                     return [(problem, "Set appendfsync to everysec or always.")]
             return []
@@ -139,12 +150,13 @@ class RedisStore(DurableStore):
         return diagnose(error)
 
     def _open(self, settings: Settings) -> str:
-        check_server(self._connection.client.info())
-        return prepare(RedisLayout(self._connection, settings.store_timeout), settings, self._patience)
+        with self._connection.briefly() as client:
+            check_server(client.info())
+            return prepare(RedisLayout(self._connection, settings.store_timeout), settings, self._patience)
 
     def _read_clock(self) -> int:
-        seconds, microseconds = self._call(self._connection.client.time)
-        return int(seconds * SECOND + microseconds)
+        seconds, microseconds = self._call(self._commands.time)
+        return seconds * SECOND + microseconds
 
     def _matching(self, query: Query, wanted: int) -> Iterator[Job]:
         if query.order is not Order.DUE:

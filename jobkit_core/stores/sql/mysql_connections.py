@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import pymysql
-from sqlalchemy import URL, Connection, Engine, ExceptionContext, create_engine, event
+from sqlalchemy import URL, Connection, Engine, ExceptionContext, event
 from sqlalchemy.exc import DBAPIError
 
 from jobkit_core.model.errors import ConfigurationError
 from jobkit_core.stores import advice
 from jobkit_core.stores.patience import Fault
+from jobkit_core.stores.sql.engines import pooled_engine
 from jobkit_core.stores.sql.mysql_urls import connection_parameters
 
 _OLDEST = {"MySQL": (8, 0, 21), "MariaDB": (10, 8)}
@@ -63,16 +65,15 @@ def mysql_engine(url: URL, remaining: Callable[[], float]) -> Engine:
             # Without gap locks, claims and inserts never wait for each other.
             cursor.execute("SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED")
             cursor.execute(_SESSION, [math.ceil(remaining())])
+        _check_is_primary(connection)
         return connection
 
-    engine = create_engine(
+    engine = pooled_engine(
         "mysql+pymysql://",
+        _check_is_primary,
         creator=connect,
         isolation_level="AUTOCOMMIT",
         skip_autocommit_rollback=True,
-        max_overflow=-1,
-        pool_use_lifo=True,
-        hide_parameters=True,
     )
     event.listen(engine, "handle_error", _leave_a_replica)
     return engine
@@ -87,6 +88,15 @@ def check_server(connection: Connection) -> None:
     # With less, a job could be accepted whose outcome can never be stored.
     if (packet := connection.exec_driver_sql("SELECT @@max_allowed_packet").scalar_one()) < _SMALLEST_PACKET:
         raise ConfigurationError(f"The server's max_allowed_packet is {packet} bytes. {_LARGER_PACKETS}")
+    try:
+        connection.exec_driver_sql("DO GET_LOCK('jobkit check', 0), RELEASE_LOCK('jobkit check')")
+    except DBAPIError as error:
+        if "GET_LOCK" not in str(error.orig):
+            raise
+        raise ConfigurationError(
+            f"JobKit needs GET_LOCK, and the server refuses it: {error.orig}. On a Galera cluster, upgrade MariaDB, "
+            "or on Percona's set pxc_strict_mode to PERMISSIVE, and point url at one node."
+        ) from None
 
 
 def risks(connection: Connection) -> list[tuple[str, str]]:
@@ -100,6 +110,16 @@ def risks(connection: Connection) -> list[tuple[str, str]]:
         (f"The server runs with {name} = {value}, so a power cut can lose the newest jobs.", f"Set {name} = 1.")
         for name, value in unsafe.items()
     ]
+
+
+def _check_is_primary(connection: Any) -> None:
+    """A demoted primary goes on taking the writes of a user with SUPER or READ ONLY ADMIN, and they are lost."""
+    with connection.cursor() as cursor:
+        cursor.execute("SELECT @@read_only")
+        (read_only,) = cursor.fetchone()
+    if read_only not in (0, "OFF"):
+        connection.close()
+        raise pymysql.OperationalError(_READ_ONLY[0], "The server is read-only")
 
 
 def _leave_a_replica(context: ExceptionContext) -> None:

@@ -2,12 +2,13 @@
 
 import math
 
-from sqlalchemy import URL, Connection, Engine, create_engine
+from sqlalchemy import URL, Connection, Engine
 from sqlalchemy.exc import DBAPIError, IntegrityError, InterfaceError, NoSuchModuleError, OperationalError
 
 from jobkit_core.model.errors import ConfigurationError
 from jobkit_core.stores import advice
 from jobkit_core.stores.patience import Fault
+from jobkit_core.stores.sql.engines import pooled_engine
 from jobkit_core.stores.urls import missing_driver
 
 _SYNC_DRIVERS = {"mssql": "mssql+pymssql", "mssql+aioodbc": "mssql+pyodbc"}
@@ -21,7 +22,7 @@ def portable_engine(url: URL, timeout: float) -> Engine:
     is_pymssql = url.drivername == "mssql+pymssql"
     timeouts = dict.fromkeys(("timeout", "login_timeout"), math.ceil(timeout)) if is_pymssql else {}
     try:
-        return create_engine(url, connect_args=timeouts, max_overflow=-1, hide_parameters=True)
+        return pooled_engine(url, connect_args=timeouts)
     except ImportError as error:
         raise missing_driver(error.name, "mssql" if is_pymssql else None) from None
     except NoSuchModuleError:

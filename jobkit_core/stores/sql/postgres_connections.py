@@ -5,19 +5,20 @@ import time
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from functools import cached_property, lru_cache, partial
+from selectors import EVENT_READ, DefaultSelector
 from typing import Any, Self, TypeVar
 
 import psycopg
 from psycopg import generators
 from psycopg.pq import TransactionStatus
-from sqlalchemy import URL, Engine, create_engine, text
+from sqlalchemy import URL, Engine, text
 from sqlalchemy.dialects.postgresql.psycopg import PGDialect_psycopg
 from sqlalchemy.exc import DBAPIError
 
 from jobkit_core.model.errors import ConfigurationError
-from jobkit_core.model.forks import reset_after_fork
-from jobkit_core.stores.idle import IdleConnections
+from jobkit_core.stores.idle import LONGEST_WAIT, IdleConnections
 from jobkit_core.stores.patience import Fault, Patience
+from jobkit_core.stores.sql.engines import pooled_engine
 from jobkit_core.stores.sql.json_store import Rows, Run
 
 T = TypeVar("T")
@@ -43,6 +44,8 @@ _FIXES = {
     "53300": "Raise max_connections, or put a pooler in front.",
     "57014": "Look for a long transaction that holds locks on JobKit's tables, or raise statement_timeout.",
 }
+# A listener sends nothing, so a NAT would drop its connection, and nobody would notice.
+_KEEPALIVES = {"keepalives_idle": 30, "keepalives_interval": 10, "keepalives_count": 3}
 _OPTIONS_OF_OTHER_DRIVERS = (
     "prepared_statement_cache_size",
     "statement_cache_size",
@@ -52,16 +55,25 @@ _OPTIONS_OF_OTHER_DRIVERS = (
 
 
 class _Connection(psycopg.Connection[Any]):
-    patience: Patience | None = None
+    patience: Patience
+    shares = 2  # of the time to connect. Even one host's name may have several addresses
     pooled = False
     _was_told = False
 
     @classmethod
     def _connect_attempt(cls, conninfo: str = "", **options: Any) -> Self:
-        # libpq's connect_timeout counts whole seconds and is at least 2.
-        if cls.patience:
-            options["timeout"] = min(options["timeout"], cls.patience.remaining)
-        return super()._connect_attempt(conninfo, **options)
+        """libpq's connect_timeout counts whole seconds, is at least 2, and starts afresh for each address."""
+        began = time.monotonic()
+        options["timeout"] = min(options["timeout"], cls.patience.remaining / cls.shares)
+        try:
+            return super()._connect_attempt(conninfo, **options)
+        except Exception:
+            cls.patience.spend(time.monotonic() - began)
+            raise
+
+    def check(self) -> None:
+        self.skip_answer()
+        self.execute("", prepare=False)
 
     def run(self, statement: str, values: dict[str, Any]) -> Rows:
         """The rows are good until the next call."""
@@ -73,10 +85,14 @@ class _Connection(psycopg.Connection[Any]):
             self.pgconn.send_query(statement.encode())
             self._was_told = True
 
-    def is_still_answering(self) -> bool:
+    def is_still_answering(self, after: float) -> bool:
         if self._was_told:
             with suppress(psycopg.OperationalError):
                 self.pgconn.consume_input()
+                if after and self.pgconn.is_busy():
+                    with DefaultSelector() as selector:
+                        selector.register(self, EVENT_READ)
+                        return not selector.select(after)
                 return bool(self.pgconn.is_busy())
         return False
 
@@ -91,7 +107,7 @@ class _Connection(psycopg.Connection[Any]):
         return self.cursor(binary=True)
 
     def wait(self, gen: Any, interval: float = 0.1, timeout: float | None = None) -> Any:
-        if timeout is not None or self.patience is None:
+        if timeout is not None:
             return super().wait(gen, interval, timeout)
         remaining = self.patience.remaining
         deadline = time.monotonic() + remaining
@@ -110,10 +126,15 @@ class PostgresConnections:
     def __init__(self, url: URL, patience: Patience) -> None:
         self._parameters = _connection_parameters(url)
         self._patience = patience
-        self._connection_class: type[_Connection] = type("Connection", (_Connection,), {"patience": patience})
+        self._connection_class: type[_Connection] = type(
+            "Connection",
+            (_Connection,),
+            {"patience": patience, "shares": max(2, len(_listed(self._parameters, "host")))},
+        )
         self.reads = _engine(partial(self._connect, "SET jit = off", prepare=False))
-        self._writes = IdleConnections(partial(self._connect, _INDEX_PLANS_ONLY, prepare=True), _Connection.close)
-        reset_after_fork(self)
+        self._writes = IdleConnections(
+            partial(self._connect, _INDEX_PLANS_ONLY, prepare=True), _Connection.check, _Connection.close
+        )
 
     def write(self, work: Callable[[Run], T], atomic: bool, afterword: Callable[[], str | None] | None) -> T:
         """Straight on the driver, as SQLAlchemy's share of a single insert would be a third of its time.
@@ -129,7 +150,9 @@ class PostgresConnections:
             is_idle = connection.pgconn.transaction_status == TransactionStatus.IDLE
             # After a failover, a new connection may reach the new primary.
             is_sound = is_idle and not isinstance(error, psycopg.errors.ReadOnlySqlTransaction)
-            (self._writes.put if is_sound else self._writes.discard)(connection)
+            if not is_sound:
+                self.close()
+            self._writes.put(connection)
             raise
         if afterword and (statement := afterword()):
             connection.tell(statement)
@@ -143,21 +166,19 @@ class PostgresConnections:
         self.reads.dispose()
         self._writes.close()
 
-    def after_fork(self) -> None:
-        self.reads.dispose(close=False)
-
     def _take(self) -> _Connection:
         """A caller who writes again at once would otherwise wait for the last afterword."""
         connection = self._writes.take()
-        if not connection.is_still_answering():
+        if not connection.is_still_answering(LONGEST_WAIT if self._writes.is_quiet else 0):
             return connection
         try:
-            return self._writes.take()
+            return self._writes.take(wait=False)
         finally:
             self._writes.put(connection)
 
     def _connect(self, session_settings: str, *, prepare: bool) -> _Connection:
         defaults = {
+            **_KEEPALIVES,
             "connect_timeout": math.ceil(self._patience.remaining),
             "fallback_application_name": "jobkit",
             "target_session_attrs": "read-write",  # after a failover, a name may still lead to the old primary
@@ -168,6 +189,7 @@ class PostgresConnections:
             prepare_threshold=None,
         )
         try:
+            self._parameters = _host_first(self._parameters, connection.info)
             _check_server(connection.info)
             # A pooler makes up the process id that it reports. Its sessions are shared with the app.
             served_by = connection.execute("SELECT pg_backend_pid()").fetchall()[0][0]
@@ -181,6 +203,20 @@ class PostgresConnections:
         return connection
 
 
+def _listed(parameters: dict[str, Any], name: str) -> list[str]:
+    return str(parameters.get(name, "")).split(",")
+
+
+def _host_first(parameters: dict[str, Any], reached: psycopg.ConnectionInfo) -> dict[str, Any]:
+    """So that a silent host before it in the URL holds up only one connection."""
+    lists = {name: _listed(parameters, name) for name in ("host", "hostaddr", "port")}
+    lists = {name: values for name, values in lists.items() if len(values) > 1}
+    for position, values in enumerate(zip(*lists.values(), strict=False)):
+        if all(value in ("", str(getattr(reached, name))) for name, value in zip(lists, values, strict=True)):
+            return parameters | {name: ",".join(each[position:] + each[:position]) for name, each in lists.items()}
+    return parameters
+
+
 def _check_server(info: psycopg.ConnectionInfo) -> None:
     if (major := info.server_version // 10_000) < _OLDEST:
         raise ConfigurationError(f"JobKit needs PostgreSQL {_OLDEST} or later, and the server is {major}.")
@@ -191,15 +227,11 @@ def _check_server(info: psycopg.ConnectionInfo) -> None:
 
 
 def _engine(connect: Callable[[], _Connection]) -> Engine:
-    return create_engine(
+    return pooled_engine(
         "postgresql+psycopg://",
         creator=connect,
         isolation_level="AUTOCOMMIT",
-        pool_size=4,
-        max_overflow=-1,
-        pool_use_lifo=True,
         pool_reset_on_return=None,
-        hide_parameters=True,
         use_native_hstore=False,
     )
 

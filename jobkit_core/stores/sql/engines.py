@@ -1,0 +1,39 @@
+"""SQLAlchemy engines that keep their connections by the same rules as every other store."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+from sqlalchemy import URL, Engine, Pool, create_engine
+from sqlalchemy.pool import ConnectionPoolEntry
+
+from jobkit_core.stores.idle import IdleConnections
+
+
+def pooled_engine(url: str | URL, check: Callable[[Any], object] | None = None, **options: Any) -> Engine:
+    """`check` is given a connection of the driver, and raises if that is no longer of use. By default it pings."""
+
+    def check_entry(entry: ConnectionPoolEntry) -> None:
+        if entry.dbapi_connection:  # one that was invalidated connects again by itself
+            (check or engine.dialect.do_ping)(entry.dbapi_connection)
+
+    engine = create_engine(url, poolclass=_Pool, check=check_entry, hide_parameters=True, **options)
+    return engine
+
+
+class _Pool(Pool):
+    def __init__(self, creator: Any, check: Callable[[ConnectionPoolEntry], None], **options: Any) -> None:
+        super().__init__(creator, **options)
+        self._entries = IdleConnections(self._create_connection, check, lambda entry: entry.close())
+
+    def dispose(self) -> None:
+        self._entries.close()
+
+    def recreate(self) -> Self:
+        """It can be used after `dispose`, and resets itself after a fork."""
+        return self
+
+    def _do_get(self) -> ConnectionPoolEntry:
+        return self._entries.take()
+
+    def _do_return_conn(self, record: ConnectionPoolEntry) -> None:
+        self._entries.put(record)

@@ -1,0 +1,134 @@
+"""How many connections stay open, and what happens when one dies in silence."""
+
+import random
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from urllib.parse import urlsplit
+
+import pytest
+
+from jobkit_core import StoreUnavailable
+from jobkit_core.stores import idle
+from tests.support.kits import PATIENCE, Task, eventually
+from tests.support.proxy import Proxy
+from tests.support.stores import DURABLE_STORES, only_on
+
+on_servers = only_on(*(store for store in DURABLE_STORES if store != "sqlite"))
+
+
+@pytest.fixture
+def proxy(url):
+    with Proxy(urlsplit(url).port) as proxy:
+        yield proxy
+
+
+@pytest.fixture
+def quick_sweeps(monkeypatch):
+    monkeypatch.setattr(idle, "SWEEP_EVERY", 0.2, raising=False)
+
+
+def burst(jobs, proxy, most):
+    """Holds callers up until each has a connection."""
+    proxy.freeze()
+    with ThreadPoolExecutor(10) as pool:
+        calls = [pool.submit(call) for call in [jobs.count, lambda: jobs.get(jobs.enqueue(Task()))] * 5]
+        eventually(lambda: proxy.connections > most)
+        proxy.thaw()
+        for call in calls:
+            call.result()
+
+
+def most_for(url, pooled):
+    return pooled + 2 * url.startswith("mongodb")  # PyMongo's monitors
+
+
+@on_servers
+@pytest.mark.usefixtures("quick_sweeps")
+def test_a_process_that_makes_no_further_call_gives_back_a_bursts_connections(make_kit, url, proxy):
+    jobs = make_kit(url=proxy.route(url), store_timeout=PATIENCE).jobs
+    jobs.enqueue(Task())
+    burst(jobs, proxy, most_for(url, 4))
+    eventually(lambda: proxy.connections <= most_for(url, 2), timeout=30)
+
+
+@on_servers
+@pytest.mark.usefixtures("quick_sweeps")
+def test_an_idle_worker_comes_back_to_three_connections(make_kit, url, proxy):
+    kit = make_kit(url=proxy.route(url), store_timeout=PATIENCE)
+    with kit.worker():
+        burst(kit.jobs, proxy, most_for(url, 5))
+        eventually(lambda: proxy.connections <= most_for(url, 3), timeout=30)
+        assert kit.jobs.wait(kit.jobs.enqueue(Task()), PATIENCE).state == "succeeded"
+
+
+@on_servers
+def test_a_call_succeeds_after_its_idle_connection_was_dropped_in_silence(make_kit, url, proxy):
+    jobs = make_kit(url=proxy.route(url)).jobs
+    jobs.enqueue(Task())
+    jobs.count()
+    proxy.forget()
+    time.sleep(1.1)  # a connection is trusted for a second
+    jobs.enqueue(Task())
+    assert jobs.count() == 2
+
+
+@only_on("postgres", "mysql", "redis")
+def test_a_connection_is_replaced_when_it_is_old(make_kit, url, proxy, monkeypatch):
+    monkeypatch.setattr(idle, "_LIFETIME", 1, raising=False)
+    jobs = make_kit(url=proxy.route(url)).jobs
+    jobs.count()
+    accepted = proxy.accepted
+    eventually(lambda: jobs.count() == 0 and proxy.accepted > accepted, timeout=10)
+
+
+@only_on("postgres")
+def test_a_silent_host_leaves_time_for_the_next_and_is_then_tried_last(make_kit, url, proxy):
+    proxy.freeze()
+    kit = make_kit(url=url.replace("@", f"@127.0.0.1:{proxy.port},"), store_timeout=4)
+    make_kit().jobs.count()
+    assert kit.jobs.get(kit.jobs.enqueue(Task())).state == "enqueued"
+    assert proxy.accepted == 1
+
+
+@only_on("postgres")
+def test_silent_hosts_share_the_timeout(make_kit, url, proxy):
+    proxy.freeze()
+    hosts = ",".join([f"127.0.0.1:{proxy.port}"] * 10)
+    began = time.monotonic()
+    with pytest.raises(StoreUnavailable, match="after 1 s"):
+        make_kit(url=f"postgresql://jobkit@{hosts}/app", store_timeout=1).jobs.count()
+    assert time.monotonic() - began < 8
+
+
+@pytest.mark.usefixtures("quick_sweeps")
+def test_whatever_fails_a_connection_has_one_user_and_is_closed_once(monkeypatch):
+    monkeypatch.setattr(idle, "_TRUSTED_FOR", 0)
+    chance, opened, closed, users = random.Random(1), [], [], {}
+
+    def sometimes_fail(connection=None):
+        if chance.random() < 0.05:
+            raise ConnectionError
+
+    def connect():
+        sometimes_fail()
+        opened.append(connection := object())
+        return connection
+
+    def use(_):
+        with suppress(ConnectionError):
+            connection = pool.take()
+            assert connection not in closed
+            assert users.setdefault(connection, threading.get_ident()) == threading.get_ident()
+            time.sleep(chance.random() / 1000)
+            if chance.random() < 0.02:
+                pool.close()
+            del users[connection]
+            pool.put(connection, keep=chance.random() < 0.95)
+
+    pool = idle.IdleConnections(connect, sometimes_fail, closed.append)
+    with ThreadPoolExecutor(12) as threads:
+        list(threads.map(use, range(1000)))
+    eventually(lambda: len(opened) - len(closed) <= 1)
+    assert len(set(closed)) == len(closed)

@@ -1,16 +1,16 @@
-"""Cron expressions in a time zone. croniter walks the wall clock; clock changes are resolved here."""
+"""Cron expressions in a time zone: from the wall-clock times that one names to instants, across clock changes."""
 
 import re
 from datetime import UTC, datetime, timedelta
 from functools import lru_cache
 from zoneinfo import ZoneInfo, available_timezones
 
-from croniter import CroniterError, croniter
-
+from jobkit_core.model.cron_expression import BadExpression, parsed
 from jobkit_core.model.errors import InvalidSchedule
 
 _ONE_SECOND = timedelta(seconds=1)
 _ONE_DAY = timedelta(days=1)
+_NEVER = datetime(2200, 1, 1, tzinfo=UTC)
 
 
 def check_zone(zone: object) -> str:
@@ -32,22 +32,13 @@ def _zone_names() -> dict[str, str]:
 def check_expression(text: str) -> str:
     """The expression with single spaces."""
     expression = re.sub(" ?, ?", ",", " ".join(text.split()))
-    fields = expression.split()
-    problem = None
-    if not expression.startswith("@") and len(fields) not in (5, 6):
-        problem = f"it has {len(fields)} fields, and needs 5, or 6 with seconds first"
-    elif any(re.match(r"r($|[(/])", field, re.IGNORECASE) for field in fields):
-        problem = "a random field would differ between processes"
-    else:
-        try:
-            croniter.expand(expression, second_at_beginning=True, strict=True)
-            _wall_clock(expression, datetime(2000, 1, 1)).get_next(datetime)
-        except CroniterError as error:
-            problem = str(error).strip().splitlines()[-1].rstrip(".")
-    if problem:
+    try:
+        if not any(parsed(expression).times_after(datetime(2000, 1, 1))):
+            raise BadExpression("its days never occur in its months")
+    except BadExpression as problem:
         raise InvalidSchedule(
             f"Bad cron expression {text!r}: {problem}. For example, '30 2 * * mon-fri' is 02:30 on weekdays."
-        )
+        ) from None
     return expression
 
 
@@ -59,20 +50,15 @@ def next_tick(expression: str, zone_name: str, after: datetime) -> datetime:
     ticks = [_first_tick(expression, zone, wall, after, fold=0)]
     # A repeated hour holds a second pass of wall times that the walk above has passed or will skip.
     shift = _offset(zone, after - _ONE_DAY) - _offset(zone, after + _ONE_DAY)
-    if shift > timedelta(0) and _repeats(expression):
+    if shift > timedelta(0) and parsed(expression).is_interval:
         ticks.append(_first_tick(expression, zone, wall - shift, after, fold=1))
     return min(ticks)
 
 
 def _first_tick(expression: str, zone: ZoneInfo, start: datetime, after: datetime, fold: int) -> datetime:
-    walk = _wall_clock(expression, start)
-    while (tick := _instant(walk.get_next(datetime), zone, fold)) <= after:
-        pass
-    return tick
-
-
-def _wall_clock(expression: str, start: datetime) -> croniter:
-    return croniter(expression, start, second_at_beginning=True)
+    ticks = (_instant(wall, zone, fold) for wall in parsed(expression).times_after(start))
+    # A stored schedule is not checked again, and one without a tick must not keep the others from firing.
+    return next((tick for tick in ticks if tick > after), _NEVER)
 
 
 def _instant(wall: datetime, zone: ZoneInfo, fold: int) -> datetime:
@@ -92,10 +78,3 @@ def _instant(wall: datetime, zone: ZoneInfo, fold: int) -> datetime:
 
 def _offset(zone: ZoneInfo, instant: datetime) -> timedelta:
     return instant.astimezone(zone).utcoffset() or timedelta(0)
-
-
-def _repeats(expression: str) -> bool:
-    """Whether the time fields describe an interval rather than fixed times of day."""
-    if expression.startswith("@"):
-        return expression.lower() == "@hourly"
-    return bool(re.search("[*/-]", "".join(expression.split()[:-3])))

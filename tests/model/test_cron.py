@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jobkit_core import InvalidSchedule, Recurring
+from jobkit_core.model.cron import next_tick
 from tests.support.kits import Task
 
 
@@ -70,6 +71,68 @@ def test_the_dialect_and_loose_typing(cron, expected):
     assert ticks(cron, "utc", datetime(2027, 2, 1, tzinfo=UTC), 1) == [datetime.fromisoformat(f"{expected}Z")]
 
 
+@pytest.mark.parametrize(
+    ("days", "expected"),
+    [
+        ("9-9 * *", "01-09 02-09 03-09"),
+        ("1 feb-2 *", "02-01 02-01 02-01"),
+        ("* * fri-5", "01-08 01-15 01-22"),
+        ("* * 7-0", "01-03 01-10 01-17"),
+        ("* * 0-7", "01-02 01-03 01-04"),
+        ("* * sat-mon", "01-02 01-03 01-04 01-09"),
+        ("* * 5/2", "01-03 01-08 01-10"),
+        ("* * Tuesday,THURS", "01-05 01-07 01-12"),
+        ("30-3/2 * *", "01-03 01-30 02-01 02-03 03-01"),
+        ("1 nov-mar/2 *", "03-01 11-01 01-01"),
+        ("15,L * *", "01-15 01-31 02-15 02-28"),
+        ("30-L * *", "01-30 01-31 03-30"),
+        ("L-2 * *", "01-29 02-26 03-29"),
+        ("L-30 * *", "03-01 05-01 07-01"),
+        ("LW * *", "01-29 02-26 03-31"),
+        ("L-1W * *", "01-29 02-26 03-30"),
+        ("1W 5,8 *", "05-03 08-02"),
+        ("W6 * *", "01-06 02-05 03-05"),
+        ("31W * *", "01-29 03-31 05-31"),
+        ("* * 5L", "01-29 02-26 03-26 04-30"),
+        ("* * FRIL", "01-29 02-26"),
+        ("* * L5", "01-29 02-26"),
+        ("? ? 7#5", "01-31 05-30"),
+        ("* * 1#1,3#2", "01-04 01-13 02-01"),
+        ("13 * 5", "01-08 01-13 01-15"),
+        ("31 2 mon", "02-01 02-08"),
+        ("*/2 * mon", "01-11 01-25 02-01"),
+        ("13 * 5#2", "08-13 10-13"),
+        ("15W * mon", "02-15 03-15 08-16"),
+    ],
+)
+def test_an_expression_fires_on_the_days_that_it_names(days, expected):
+    found = ticks(f"0 0 {days}", "UTC", datetime(2027, 1, 1, tzinfo=UTC), len(expected.split()))
+    assert " ".join(tick.strftime("%m-%d") for tick in found) == expected
+
+
+@pytest.mark.parametrize(
+    ("cron", "expected"),
+    [
+        ("0 9-9 * * *", ["01 09:00:00", "02 09:00:00"]),
+        ("5-5/2 22-1 * * *", ["01 00:05:00", "01 01:05:00", "01 22:05:00"]),
+        ("*/90 ? * * *", ["01 01:00:00", "01 02:00:00"]),
+        ("@every_second", ["01 00:00:01", "01 00:00:02"]),
+        ("@every_minute", ["01 00:01:00", "01 00:02:00"]),
+    ],
+)
+def test_an_expression_fires_at_the_times_that_it_names(cron, expected):
+    found = ticks(cron, "UTC", datetime(2027, 1, 1, tzinfo=UTC), len(expected))
+    assert [tick.strftime("%d %H:%M:%S") for tick in found] == expected
+
+
+def test_the_rarest_day_is_found_across_a_century_without_a_leap_day():
+    assert ticks("0 0 29 2 0#5", "UTC", datetime(2088, 3, 1, tzinfo=UTC), 1) == [datetime(2128, 2, 29, tzinfo=UTC)]
+
+
+def test_a_stored_expression_whose_days_never_occur_is_never_due():
+    assert next_tick("0 0 31W 4 *", "UTC", datetime(2027, 1, 1, tzinfo=UTC)).year == 2200
+
+
 def test_every_counts_from_the_instant():
     start = datetime(2027, 2, 1, tzinfo=UTC)
     assert Recurring("id", Task(), every=timedelta(minutes=90)).next_after(start) == start + timedelta(minutes=90)
@@ -79,7 +142,17 @@ def test_every_counts_from_the_instant():
     ("options", "cause"),
     [
         ({"cron": "0 0 30 2 *"}, "never occur"),
-        ({"cron": "61 * * * *"}, "out of range"),
+        ({"cron": "61 * * * *"}, "'61' in the minute field is out of range"),
+        ({"cron": "0 9-24 * * *"}, "'24' in the hour field"),
+        ({"cron": "*/0 * * * *"}, "minute field has a step of zero"),
+        ({"cron": "0 1,,2 * * *"}, "'' in the hour field"),
+        ({"cron": "0 0 1-5W * *"}, "'5w' in the day-of-month field"),
+        ({"cron": "0 0 L-31 * *"}, "'l-31' in the day-of-month field"),
+        ({"cron": "0 0 * mon *"}, "'mon' in the month field"),
+        ({"cron": "0 0 * * 5#6"}, "'5#6' in the day-of-week field"),
+        ({"cron": "0 0 * * L"}, "'l' in the day-of-week field"),
+        ({"cron": "0~30 * * * *"}, "random"),
+        ({"cron": "@reboot"}, "'@reboot' is not one of"),
         ({"cron": "* * *"}, "3 fields"),
         ({"cron": "0 0 0 1 1 * 2020"}, "7 fields"),
         ({"cron": "R * * * *"}, "random"),
@@ -99,6 +172,19 @@ def test_a_bad_schedule_is_refused_with_its_cause(options, cause):
 def test_a_naive_instant_is_refused():
     with pytest.raises(InvalidSchedule, match="naive"):
         Recurring("id", Task(), cron="@daily").next_after(datetime(2027, 1, 1))
+
+
+@settings(derandomize=True, deadline=None, max_examples=300, database=None)
+@given(st.integers(0, 5), st.lists(st.sampled_from([*"*?,-/#LW0157²", "31", "fri", "dec"]), min_size=1, max_size=5))
+def test_any_field_is_refused_or_has_a_tick(index, pieces):
+    fields, start = ["*"] * 6, datetime(2027, 1, 1, tzinfo=UTC)
+    fields[index] = "".join(pieces)
+    try:
+        schedule = Recurring("id", Task(), cron=" ".join(fields))
+    except InvalidSchedule as error:
+        assert "field" in str(error)
+    else:
+        assert start < schedule.next_after(start) <= start + timedelta(days=365)
 
 
 CLOCK_CHANGES = [

@@ -4,7 +4,7 @@ import traceback
 from dataclasses import dataclass
 from types import TracebackType
 
-from jobkit_core.model.masking import masked
+from jobkit_core.model.masking import masked_excerpt
 from jobkit_core.model.text import shortened
 
 MAX_MESSAGE = 4 * 1024
@@ -25,13 +25,13 @@ def describe(error: BaseException) -> ErrorInfo:
         message = str(error)
     except BaseException:
         message = "(the exception's __str__ raised)"
-    kind, message = shortened(type(error).__name__, 200), shortened(masked(message), MAX_MESSAGE)
+    kind, message = shortened(type(error).__name__, 200), masked_excerpt(message, MAX_MESSAGE)
     frames = _from_the_handler(error.__traceback__)
     try:
         text = "".join(traceback.format_exception(None, error, frames))
     except BaseException:  # its __getattr__ raised, or there is no memory for copies of its text
         text = "".join(["Traceback (most recent call last):\n", *traceback.format_tb(frames), f"{kind}: {message}\n"])
-    return ErrorInfo(kind, message, shortened(masked(text), MAX_TRACEBACK))
+    return ErrorInfo(kind, message, masked_excerpt(text, MAX_TRACEBACK))
 
 
 def _from_the_handler(frames: TracebackType | None) -> TracebackType | None:

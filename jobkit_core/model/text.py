@@ -19,10 +19,11 @@ def storable(text: str) -> str:
     return _UNSTORABLE.sub("\ufffd", text)
 
 
-def shortened(text: str, limit: int) -> str:
+def shortened(text: str, limit: int, cut_before: int = 0) -> str:
     """Storable text of about `limit` characters. The middle goes, as a traceback's ends say most."""
     if len(text) > limit:
-        text = f"{text[: limit // 2]} [... {len(text) - limit} characters cut ...] {text[-limit // 2 :]}"
+        cut = cut_before + len(text) - limit
+        text = f"{text[: limit // 2]} [... {cut} characters cut ...] {text[-limit // 2 :]}"
     return storable(text)
 
 

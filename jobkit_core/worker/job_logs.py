@@ -8,8 +8,7 @@ from pathlib import PurePath
 from typing import Any
 
 from jobkit_core.model.handler import running_job
-from jobkit_core.model.masking import masked
-from jobkit_core.model.text import shortened
+from jobkit_core.model.masking import masked_excerpt
 from jobkit_core.worker.context import AttemptContext
 
 MAX_LINES = 100
@@ -44,10 +43,10 @@ def _attach(record: logging.LogRecord, ctx: AttemptContext) -> None:
     attempt = ctx.current
     with suppress(Exception):  # logging reports a bad format itself
         if _is_kept(record, attempt.plan.definition.handler.__module__):
-            line = masked(f"{record.levelname} {record.name}: {record.getMessage()}")
+            line = f"{record.levelname} {record.name}: {record.getMessage()}"
             if attempt.logs is None:
                 attempt.logs = deque(maxlen=MAX_LINES)
-            attempt.logs.append(shortened(line, MAX_LINE_LENGTH))
+            attempt.logs.append(masked_excerpt(line, MAX_LINE_LENGTH))
 
 
 def _is_kept(record: logging.LogRecord, handler_module: str) -> bool:

@@ -1,14 +1,16 @@
-"""Headers, checkpoints and results to stored text."""
+"""Headers, checkpoints and results to stored text, and back."""
 
 import json
-import reprlib
+from contextlib import suppress
+from typing import Any
 
 from pydantic_core import from_json, to_json
 
-from jobkit_core.model.bounds import MAX_BYTES, SMALLER, TOO_LARGE, Bounds
+from jobkit_core.model.bounds import MAX_BYTES, SMALLER, Bounds
 from jobkit_core.model.errors import InvalidJob
 from jobkit_core.model.outline import outline
-from jobkit_core.model.text import storable
+from jobkit_core.model.salvage import MAX_REPR, salvaged_json
+from jobkit_core.model.text import shortened, storable
 
 
 def _out_of_bounds(value: object) -> str | None:
@@ -37,13 +39,27 @@ def exact_json(value: object, what: str, max_bytes: int = MAX_BYTES) -> str:
 def lenient_json(value: object) -> str:
     """JSON for any value at all, since a result must never keep an outcome from being stored."""
     try:
-        if not (problem := _out_of_bounds(value)):
-            try:
-                text = to_json(value, inf_nan_mode="strings", fallback=reprlib.repr).decode()
-            except Exception:
-                text = storable(json.dumps(value, ensure_ascii=False, allow_nan=False, default=reprlib.repr))
-            if len(text) <= MAX_BYTES:
-                return text
-        return json.dumps(f"(not stored: the result {problem or TOO_LARGE})")
-    except BaseException:
-        return json.dumps(f"(not stored: this {type(value).__name__} has no JSON form)")
+        if not _out_of_bounds(value) and len(text := to_json(value, inf_nan_mode="strings")) <= MAX_BYTES:
+            return text.decode()
+    except BaseException:  # not `suppress`, which would cost every job two calls
+        pass
+    return salvaged_json(value)
+
+
+def read_json(text: str) -> Any:
+    """Never raises, so that one job cannot break a list.
+
+    An integer with more digits than Python converts is returned as a string.
+    """
+    with suppress(ValueError):
+        return from_json(text)
+    with suppress(ValueError, RecursionError):
+        return json.loads(text, parse_int=_integer)
+    return f"(not readable: {shortened(text, MAX_REPR)})"
+
+
+def _integer(digits: str) -> int | str:
+    try:
+        return int(digits)
+    except ValueError:
+        return digits

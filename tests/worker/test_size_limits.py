@@ -62,7 +62,7 @@ def too_many_jobs_at_once_are_refused(huge):
 
 
 def results_are_replaced(huge):
-    assert outcome_of(lambda job, ctx: [huge, huge]).result == "(not stored: the result is over the limit of 1 MB)"
+    assert outcome_of(lambda job, ctx: [huge, huge]).result == ["(not stored: this part is over the limit of 1 MB)"] * 2
 
 
 def errors_progress_and_history_are_cut(huge):

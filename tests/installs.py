@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 import tomllib
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,8 @@ pytestmark = pytest.mark.timeout(1800)
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 EXTRAS = {name: needs for name, needs in PROJECT["optional-dependencies"].items() if name not in ("dev", "examples")}
 STORES = ("postgres", "mysql", "redis", "mongo")
+PYTHONS = ("3.11", "3.12", "3.13", "3.14", "3.14t", "3.11 lowest")
+WITHOUT_A_WHEEL = {("3.14t", "postgres")}  # psycopg-binary has no free-threaded build
 PROBE = Path(__file__).parent / "support" / "alone.py"
 ON_THE_LOWEST = (
     "adapters/test_fastapi.py adapters/test_flask.py client/test_outbox.py client/test_sessions.py model "
@@ -51,14 +54,21 @@ def wheel(tmp_path_factory):
     return next(folder.glob("*.whl"))
 
 
-@pytest.mark.parametrize("python", ["3.11", "3.12", "3.13", "3.11 lowest"])
-@pytest.mark.parametrize("extra", ["", *EXTRAS])
+@pytest.mark.parametrize(
+    ("python", "extra"), [each for each in product(PYTHONS, ["", *EXTRAS]) if each not in WITHOUT_A_WHEEL]
+)
 def test_an_extra_works_alone(wheel, python, extra, request):
     url = request.getfixturevalue(f"{extra}_url" if extra in STORES else "sqlite_url")
     pins = lowest(PROJECT["dependencies"] + EXTRAS.get(extra, [])) if "lowest" in python else []
     installed = install(python.split()[0], f"{wheel}[{extra}]", *pins)
     assert run(installed, "-I", PROBE, extra, url).strip() == "done"
     assert "Job" in run(installed.with_name("jobkit"), "--url", url, "jobs")
+
+
+@pytest.mark.parametrize("python", ["3.14", "3.14t"])
+def test_annotations_that_python_defers_work(wheel, python):
+    installed = install(python, f"{wheel}[flask,fastapi]", "pytest", "pytest-timeout")
+    run(installed, "-m", "pytest", "-q", "--noconftest", "tests/adapters/test_type_checking_imports.py", cwd=ROOT)
 
 
 def test_the_tests_pass_on_the_lower_bounds(wheel):

@@ -158,17 +158,14 @@ def _schema_for(record_type: type) -> RecordSchema:
         raise InvalidJob(f"A field of {name} {error}.") from None
     except PydanticUndefinedAnnotation as error:
         raise InvalidJob(
-            f"{name} names the type {error.name!r}, which is not defined at the top level of its module."
+            f"{name} names the type {error.name!r}, which is not defined at the top level of its module. "
+            "Define or import it there, outside TYPE_CHECKING."
         ) from None
     except PydanticUserError as error:
         reason = error.message.split(". ")[0]
         unknown = reason.rpartition(" for ")[2].removeprefix("<class '").removesuffix("'>").rpartition(".")[2]
-        annotations = {
-            field: str(kind)
-            for cls in record_type.__mro__
-            for field, kind in getattr(cls, "__annotations__", {}).items()
-        }
-        where = next((f"{name}.{field}" for field, kind in annotations.items() if unknown in kind), name)
+        fields = getattr(record_type, "__dataclass_fields__", {}).values()
+        where = next((f"{name}.{field.name}" for field in fields if unknown in str(field.type)), name)
         raise InvalidJob(
             f"{where} has a type that cannot be stored ({reason}). Use plain data types. "
             "For an ORM object, pass its id instead, and load it in the handler."

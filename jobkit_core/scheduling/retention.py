@@ -13,15 +13,18 @@ from jobkit_core.stores.query import Query
 _BATCHES_IN_A_PAGE = 4
 
 
-def expire(store: Store, settings: Settings) -> Iterator[int]:
-    """One pass. It yields after each page how many jobs it deleted, so that other work can come between."""
+def expire(store: Store, settings: Settings, *, ids_tell_age: bool = True) -> Iterator[int]:
+    """One pass. It yields after each page how many jobs it deleted, so that other work can come between.
+
+    Ids are made on the real clock, so they do not tell a job's age where a test has set the store's.
+    """
     periods = {(SUCCEEDED, CANCELLED): settings.keep_succeeded, (FAILED,): settings.keep_failed}
     for states, keep in periods.items():
         if keep is None:
             continue
         cutoff = store.now() - micros(keep)
         # A job is made before it finishes, so the ids bound the scan to what may be old enough.
-        old = Query(states=states, finished_before=cutoff, before=id_floor(cutoff))
+        old = Query(states=states, finished_before=cutoff, before=id_floor(cutoff) if ids_tell_age else None)
         for page in pages(store, old, _BATCHES_IN_A_PAGE * store.longest_batch):
             expired = _unneeded(store, page)
             yield len(expired) - len(store.delete(expired)) if expired else 0

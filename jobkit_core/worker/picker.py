@@ -50,11 +50,11 @@ class Picker:
 
     def _from_heads(self, claim: Claim) -> list[Job]:
         def take(queue: str, limit: int, floor: int) -> list[Job]:
-            # A head that will be skipped must not hold other queues to its priority.
-            floor = MIN_PRIORITY if claim.skip_names else floor
             return self._store.claim(claim._replace(queue=queue, limit=limit, min_priority=floor))
 
         jobs = self._order.claim(self._heads, claim.limit, take)
+        if not jobs and claim.skip_names:  # a head that is skipped must not hold other queues to its priority
+            jobs = self._order.claim(self._heads, claim.limit, lambda queue, limit, _: take(queue, limit, MIN_PRIORITY))
         if len(jobs) < max(claim.limit, _RUSHED_CLAIM):
             self._heads_hold_until = 0.0
         return jobs

@@ -1,0 +1,138 @@
+"""Claims and pages end at `PAGE_BYTES`, and what is built on them still meets every job in its turn."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from jobkit_core.client.scan import newest_pages
+from jobkit_core.model.job import ENQUEUED, FAILED, SCHEDULED
+from jobkit_core.settings import Settings
+from jobkit_core.stores.contract import LONG_FIELDS, PAGE_BYTES, Claim, Store, pages, pages_by_id
+from jobkit_core.stores.memory import MemoryStore
+from jobkit_core.stores.query import Order, Query
+from jobkit_core.stores.sql.portable import PortableStore
+from jobkit_core.stores.suite import NOW, sample_job
+from jobkit_core.worker.picker import Picker
+from tests.support.sql import sync_url
+from tests.support.stores import STORES, on_memory, only_on
+
+LARGE = "x" * (PAGE_BYTES // 2)
+
+
+def ids(jobs):
+    return [job.id for job in jobs]
+
+
+def claim(limit=100, **options):
+    return Claim("default", limit, "worker", f"token{random.random()}", NOW, **options)
+
+
+def is_bounded(page):
+    return sum(job.characters for job in page[:-1]) < 2 * PAGE_BYTES  # Redis counts a job's two halves apart
+
+
+class Bounded:
+    def test_a_claim_stops_at_large_jobs_whichever_field_makes_them_large(self, store):
+        tiny = [sample_job() for _ in range(40)]
+        large = [sample_job(**{field: LARGE + LARGE}) for field in LONG_FIELDS]
+        store.insert(tiny + large)
+        assert ids(store.claim(claim())) == ids(tiny + large[:1])
+        assert [ids(store.claim(claim())) for _ in large] == [[job.id] for job in large[1:]] + [[]]
+
+    @pytest.mark.parametrize(
+        "query",
+        [
+            Query(states=(SCHEDULED,), order=Order.OLDEST),
+            Query(states=(SCHEDULED,), order=Order.DUE),
+            Query(states=(SCHEDULED,), order=Order.DUE, tenant="a"),
+            Query(states=(ENQUEUED,), order=Order.DUE, queue="default"),
+            Query(states=(FAILED,), order=Order.OLDEST, text="needle"),
+        ],
+        ids=["by id", "by time", "of a tenant", "longest waiting", "by text"],
+    )
+    def test_a_page_stops_at_large_jobs(self, store, query):
+        texts = ["needle"] * 30 + ["needle" + LARGE] * 4
+        jobs = [sample_job(state=query.states[0], tenant="a", args=text, run_at=at) for at, text in enumerate(texts)]
+        store.insert(jobs)
+        assert store.page(query, 100) == (jobs[:32], jobs[31].id)
+        assert store.page(query, 20) == (jobs[:20], jobs[19].id)
+
+    def test_pages_of_mixed_jobs_hold_each_once_and_in_order(self, store):
+        chance = random.Random(1)
+        lengths = chance.choices([1, 5000, 700_000], [60, 30, 10], k=150)
+        jobs = [
+            sample_job(state=chance.choice([FAILED, SCHEDULED]), args=chance.choice(["a", "b"]), result="x" * length)
+            for length in lengths
+        ]
+        store.insert(jobs)
+        shuffled = chance.sample(jobs, len(jobs))
+        for found, expected in (
+            (pages(store, Query(), 40), jobs),
+            (pages(store, Query(text="b")), [job for job in jobs if job.args == "b"]),
+            (newest_pages(store, Query(states=(FAILED, SCHEDULED)), 25), jobs[::-1]),
+            (pages_by_id(store, [sample_job().id, *ids(shuffled)]), shuffled),
+        ):
+            found = list(found)
+            assert [job.id for page in found for job in page] == ids(expected)
+            assert all(map(is_bounded, found))
+
+
+@only_on(*dict.fromkeys([*STORES, "mongo"]))
+class TestEveryStore(Bounded):
+    @pytest.fixture
+    def store(self, make_kit):
+        return make_kit(store_timeout=100).runtime.backend.store
+
+
+@only_on("sqlite")
+class TestPortableSql(Bounded):
+    @pytest.fixture
+    def store(self, url, tmp_path, closing):
+        return closing(PortableStore(Settings(url=sync_url(url)), tmp_path))
+
+
+class TestAStoreWithoutTheOptionalMethods(Bounded):
+    @pytest.fixture
+    def store(self, tmp_path):
+        plain = type("Plain", (MemoryStore,), {"page": Store.page, "sizes": Store.sizes})
+        return plain(Settings(url="memory://"), tmp_path)
+
+
+@on_memory
+class TestPicking:
+    @pytest.fixture
+    def store(self, make_kit):
+        return make_kit().runtime.backend.store
+
+    def taken(self, picker, **options):
+        return [job for jobs in iter(lambda: picker.pick(claim(**options)), []) for job in jobs]
+
+    @pytest.mark.parametrize("queues", [None, ["urgent", "default"]])
+    def test_a_claim_that_is_full_lets_no_other_queue_overtake(self, store, queues):
+        urgent = [sample_job(queue="urgent", priority=1, args=LARGE) for _ in range(5)]
+        other = sample_job()
+        store.insert([other, *urgent])
+        assert ids(self.taken(Picker(store, queues))) == ids([*urgent, other])
+
+    def test_a_queue_of_large_jobs_keeps_its_weight(self, store):
+        store.insert([sample_job(queue=queue, args=args) for queue, args in [("large", LARGE), ("tiny", "")] * 300])
+        first = self.taken(Picker(store, {"large": 1, "tiny": 1}))[:300]
+        assert 140 < Counter(job.queue for job in first)["large"] < 160
+
+    def test_a_full_claim_is_not_taken_for_the_last(self, store, monkeypatch):
+        monkeypatch.setattr(store, "claim_lone_queue", store.claim)
+        store.insert([sample_job(), *(sample_job(args=LARGE) for _ in range(6))])
+        picker = Picker(store, None)
+        picker.pick(claim(1))
+        assert (len(picker.pick(claim())), picker.took_the_last) == (2, False)
+
+    def test_priority_holds_across_queues_while_names_are_skipped(self, store):
+        jobs = [sample_job(queue=queue, priority=priority) for queue, priority in [("a", 9), ("b", 5), ("a", 0)]]
+        store.insert(jobs)
+        assert ids(self.taken(Picker(store, None), skip_names=["Unknown"])) == ids(jobs)
+
+    def test_skipped_heads_hold_no_job_back(self, store):
+        wanted = sample_job(queue="a")
+        store.insert([wanted, *(sample_job(queue=q, priority=p, name="Unknown") for q, p in [("a", 9), ("b", 5)])])
+        assert ids(self.taken(Picker(store, None), skip_names=["Unknown"])) == [wanted.id]

@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 from functools import cache, partial
+from itertools import chain, islice
 from typing import TypeVar
 
 from jobkit_core.model import transitions
@@ -21,8 +22,8 @@ from jobkit_core.pipeline.shared_call import SharedCall
 from jobkit_core.pipeline.wakeups import Wakeups
 from jobkit_core.scheduling.allowances import Allowance, Usage
 from jobkit_core.scheduling.places import Places
-from jobkit_core.stores.contract import PAGE, Entry, Store
-from jobkit_core.stores.query import Order, Query
+from jobkit_core.stores.contract import PAGE, Entry, Store, first_page, pages, size_of_job
+from jobkit_core.stores.query import Query
 
 KIND = "limit"
 
@@ -212,15 +213,21 @@ class Limits:
 
     def _promote(self, room: dict[str, int]) -> set[str | None]:
         """Makes so many of each limit's oldest jobs due. Returns the limits that had any."""
-        waiting: list[Job] = []
+        had_any: set[str | None] = set()
+        waiting = self._waiting(room)
+        while page := first_page(waiting, size_of_job)[0]:
+            had_any.update(job.parked_on for job in page)
+            # A job may be found twice, if it moved on to another limit meanwhile.
+            distinct = {job.id: job for job in page}.values()
+            self._recorder.apply(distinct, partial(_unpark, now=self._store.now()), wait=False)
+        return had_any
+
+    def _waiting(self, room: dict[str, int]) -> Iterator[Job]:
         for key, jobs in room.items():
             if jobs > 0:
                 self._full_until.pop(key, None)
-                waiting += self._store.find(Query(parked_on=key, order=Order.OLDEST), min(jobs, PAGE))
-        # A job may be found twice, if it moved on to another limit meanwhile.
-        distinct = {job.id: job for job in waiting}.values()
-        self._recorder.apply(distinct, partial(_unpark, now=self._store.now()), wait=False)
-        return {job.parked_on for job in waiting}
+                most = min(jobs, PAGE)
+                yield from islice(chain.from_iterable(pages(self._store, Query(parked_on=key), most)), most)
 
     def _holds_a_job(self, worker: str) -> bool:
         return bool(self._store.count(Query(states=(PROCESSING,), owner=worker), cap=1))

@@ -187,7 +187,7 @@ class MongoStore(DurableStore):
 
     def _ask(self, work: Callable[[MongoLayout], T]) -> T:
         def in_time() -> T:
-            with pymongo.timeout(self._patience.remaining), unlogged():
+            with self._connection.turn(), pymongo.timeout(self._patience.remaining), unlogged():
                 return work(self._layout())
 
         return self._call(in_time)

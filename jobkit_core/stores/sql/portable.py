@@ -54,10 +54,6 @@ class PortableStore(SqlStore):
         self._dialect = self._engine.dialect
         super().__init__(settings, description, self._dialect.name, settings.sql_schema)
 
-    def after_fork(self) -> None:
-        super().after_fork()
-        self._engine.dispose(close=False)
-
     def insert(self, jobs: Sequence[Job]) -> str | None:
         return self._write(lambda connection: self._insert(connection, jobs))
 

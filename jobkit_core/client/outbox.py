@@ -98,7 +98,10 @@ class Outbox:
             finally:
                 done.set()
 
-        self._threads.submit(relay)
+        try:
+            self._threads.submit(relay)
+        except RuntimeError:  # no thread could start
+            relay()
         if not done.wait(_LONGEST_COMMIT_WAIT):
             self._overdue = done
 

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from datetime import datetime, timedelta
 
 from jobkit_core.client.scan import instant_of
-from jobkit_core.dashboard.masking import masked, without_credentials
+from jobkit_core.dashboard.masking import without_credentials
+from jobkit_core.model.masking import masked, without_passwords
 from jobkit_core.model.text import shortened
 from jobkit_core.model.times import to_datetime
 from jobkit_core.model.wording import UNITS, counted, relative
@@ -41,14 +42,14 @@ def made_at(job_id: str) -> datetime:
 
 
 def pretty(value: object) -> str:
-    return shortened(masked(json.dumps(value, indent=2, ensure_ascii=False)), _MOST_SHOWN)
+    return shortened(without_passwords(json.dumps(value, indent=2, ensure_ascii=False)), _MOST_SHOWN)
 
 
 def glimpse(value: object) -> str:
     """Arguments or a message, on one short line."""
     if isinstance(value, dict):
         value = ", ".join(f"{name}={json.dumps(each, ensure_ascii=False)}" for name, each in value.items())
-    text = masked(str(value)[:1000])
+    text = without_passwords(str(value)[:1000])
     return text if len(text) <= 200 else f"{text[:200]}…"
 
 

@@ -18,7 +18,7 @@ from jobkit_core.stores.query import Query
 
 _CONTAINER_FILES = ("/.dockerenv", "/run/.containerenv")
 _CONTAINER_VARIABLES = ("KUBERNETES_SERVICE_HOST", "container", "ECS_CONTAINER_METADATA_URI_V4")
-_ONLY_WARNINGS = ("paused_queue", "silent_worker")
+_ONLY_WARNINGS = ("paused_queue", "silent_worker", "stalled_worker")
 _OWN_TABLES = ("_jobs", "_links", "_entries")
 
 

@@ -8,10 +8,11 @@ from jobkit_core.client import undecodable
 from jobkit_core.client.backend import Backend
 from jobkit_core.client.queues import due_in, list_queues
 from jobkit_core.model.info import QueueInfo
-from jobkit_core.model.job import PROCESSING, SCHEDULED, Job
-from jobkit_core.model.retries import LONGEST_UNSERVED_DELAY
+from jobkit_core.model.job import ENQUEUED, PROCESSING, SCHEDULED, Job
+from jobkit_core.model.retries import LONGEST_UNSERVED_DELAY, MANY_INTERRUPTIONS
 from jobkit_core.model.times import SECOND
 from jobkit_core.model.wording import counted
+from jobkit_core.pipeline.catalog import Catalog
 from jobkit_core.scheduling.declarations import clashes
 from jobkit_core.scheduling.roster import Member
 from jobkit_core.stores.contract import PAGE
@@ -20,17 +21,21 @@ from jobkit_core.stores.query import Order, Query
 _DEEPEST = 2000
 _SAMPLE = 200
 _LATE = 60 * SECOND
+_STALLED = 3 * SECOND
 
 Kind = Literal[
     "unserved_queue",
     "paused_queue",
     "unknown_name",
+    "isolated_job",
     "undecodable_jobs",
     "undecodable_schedules",
     "schedule_clash",
     "overdue_job",
+    "interrupted_job",
     "late_jobs",
     "silent_worker",
+    "stalled_worker",
 ]
 
 
@@ -52,25 +57,27 @@ def needs_attention(backend: Backend, tenant: str | None = None, *, thorough: bo
     queues = list_queues(backend, tenant, _DEEPEST)
     # In the order in which a job with an unknown name goes round, so that it is seen somewhere.
     waiting = [
-        job
-        for queue in queues
-        if queue.workers and 0 < queue.depth < _DEEPEST
-        for job in store.find(due_in(queue.name, tenant), _SAMPLE)
+        job for queue in queues if 0 < queue.depth < _DEEPEST for job in store.find(due_in(queue.name, tenant), _SAMPLE)
     ]
+    # Finding the front of a deep queue costs too much, but jobs that no worker takes soon are the oldest of all.
+    waiting += store.find(Query(states=(ENQUEUED,), tenant=tenant, order=Order.OLDEST), _SAMPLE)
     running = store.find(Query(states=(PROCESSING,), tenant=tenant, order=Order.OLDEST), PAGE)
     soon = Query(states=(SCHEDULED,), tenant=tenant, due_by=now + LONGEST_UNSERVED_DELAY, order=Order.DUE)
     scheduled = store.find(soon, PAGE)
     owners = {job.owner for job in running}
-    silent = [each for each in members if each not in live and (tenant is None or each.id in owners)]
+    visible = [each for each in members if tenant is None or each.id in owners]
+    sampled = list({job.id: job for job in (*waiting, *running, *scheduled)}.values())
     return [
         *_stopped_queues(queues),
-        *_unknown_names([*waiting, *running, *scheduled], live),
+        *_unhandled_names(sampled, live, backend.catalog),
         *_undecodable_jobs(undecodable.jobs(backend, tenant, [*waiting, *scheduled], thorough=thorough)),
         *_undecodable_schedules(undecodable.schedules(backend, tenant, thorough=thorough)),
         *(Finding("schedule_clash", *each) for each in (clashes(store, live) if tenant is None else ())),
         *_overdue(running),
+        *_interrupted(sampled),
         *_late([job for job in scheduled if job.run_at < now - _LATE]),
-        *_silent(silent, now),
+        *_silent([each for each in visible if each not in live], now),
+        *_stalled([each for each in visible if each in live], now),
     ]
 
 
@@ -85,12 +92,21 @@ def _stopped_queues(queues: Sequence[QueueInfo]) -> Iterator[Finding]:
             yield Finding("paused_queue", name, message, "Resume it when its jobs may run.")
 
 
-def _unknown_names(jobs: Sequence[Job], live: Sequence[Member]) -> Iterator[Finding]:
+def _unhandled_names(jobs: Sequence[Job], live: Sequence[Member], catalog: Catalog) -> Iterator[Finding]:
     for name, queue in sorted({(job.name, job.queue) for job in jobs if not job.is_batch}):
         serving = [member.profile for member in live if member.profile.serves(queue)]
-        if serving and not any(name in profile.job_names for profile in serving):
+        if any(name in profile.job_names for profile in serving):
+            continue
+        definition = catalog.by_name.get(name)
+        if definition and definition.options.isolate:
+            message = f"The jobs named {name!r} have isolate=True, and no `jobkit worker` takes them from {queue!r}."
+            fix = "Start `jobkit worker` on that queue. A worker inside the app cannot run them."
+            yield Finding("isolated_job", name, message, fix)
+        elif serving:
             message = f"No worker on the queue {queue!r} has a handler for the job name {name!r}."
             fix = "Deploy its handler, or if the job was renamed, add the old name to @job(aliases=...)."
+            if not definition:
+                fix += " If it has isolate=True, start `jobkit worker`."
             yield Finding("unknown_name", name, message, fix)
 
 
@@ -113,8 +129,16 @@ def _overdue(running: Sequence[Job]) -> Iterator[Finding]:
     for job in running:
         if job.read_notes().get("overdue"):
             message = f"Job {job.id} ({job.name}) is overdue: it runs on past its timeout, on worker {job.owner}."
-            fix = "A thread cannot be interrupted. Restart that worker, and have the handler check ctx.cancelled."
+            fix = "A thread cannot be interrupted. Restart that worker. Then check ctx.cancelled, or use isolate=True."
             yield Finding("overdue_job", job.id, message, fix)
+
+
+def _interrupted(jobs: Sequence[Job]) -> Iterator[Finding]:
+    for job in jobs:
+        if (times := job.read_notes().get("interruptions", 0)) >= MANY_INTERRUPTIONS:
+            message = f"Job {job.id} ({job.name}) was interrupted by {times:,} shutdowns in a row."
+            fix = "Run it under `jobkit worker` with a longer shutdown_timeout, or have the handler save checkpoints."
+            yield Finding("interrupted_job", job.id, message, fix)
 
 
 def _late(jobs: Sequence[Job]) -> Iterator[Finding]:
@@ -128,3 +152,11 @@ def _silent(members: Sequence[Member], now: int) -> Iterator[Finding]:
         message = f"Worker {member.id} has been silent for {(now - member.heartbeat.seen_at) // SECOND:,} s."
         fix = "Check its process and its way to the store. Another worker will take over its jobs."
         yield Finding("silent_worker", member.id, message, fix)
+
+
+def _stalled(members: Sequence[Member], now: int) -> Iterator[Finding]:
+    for member in members:
+        if member.stalled_since and (length := now - member.stalled_since) > _STALLED:
+            message = f"Worker {member.id} has been stalled for {length // SECOND:,} s, and none of its jobs can go on."
+            fix = "Native code in one of its jobs holds the interpreter lock. Give that job isolate=True."
+            yield Finding("stalled_worker", member.id, message, fix)

@@ -1,5 +1,6 @@
 """Assertions about what an app has enqueued."""
 
+from operator import attrgetter
 from typing import Any
 
 from jobkit_core.client.search import query_for
@@ -46,7 +47,7 @@ def assert_enqueued(
         return expected in (record_type, record) and all(getattr(record, key) == fields[key] for key in fields)
 
     stored = [job for page in pages(backend.store, query_for(None)) for job in page]
-    found = [job for job in stored if is_expected(job)]
+    found = sorted(filter(is_expected, stored), key=attrgetter("created_at"))  # ids do not follow a Clock
     if len(found) == times or (found and times is None):
         return backend.catalog.info(found[-1]) if found else None
     conditions = {"with": fields, "in the queue": queue, "in the state": state}

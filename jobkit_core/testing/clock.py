@@ -6,19 +6,22 @@ from datetime import datetime
 from jobkit_core.kit import JobKit
 from jobkit_core.model.errors import ConfigurationError
 from jobkit_core.model.job import SCHEDULED
-from jobkit_core.model.times import Duration, from_datetime, micros, seconds, to_datetime
-from jobkit_core.scheduling.ticks import KIND
-from jobkit_core.stores.contract import PAGE
+from jobkit_core.model.times import SECOND, Duration, from_datetime, micros, seconds, to_datetime
+from jobkit_core.scheduling import limits, ticks
+from jobkit_core.scheduling.retention import expire
 from jobkit_core.stores.memory import MemoryStore
 from jobkit_core.stores.query import Order, Query
+from jobkit_core.worker.drain import DRAIN
 from jobkit_core.worker.upkeep import Timers
+
+_EXPIRY_INTERVAL = 60 * SECOND  # as in a worker
 
 
 class Clock:
     """Takes over the time of a kit on `memory://`, which then stands still at `start` until it is moved.
 
     It moves JobKit's time only: `datetime.now()`, `time.sleep()` and a job's `timeout` stay real.
-    Raises `ConfigurationError` for another store, and for a naive instant.
+    Raises `ConfigurationError` for another store, for a naive instant, and for a move beside a running worker.
     """
 
     def __init__(self, kit: JobKit, start: datetime | None = None) -> None:
@@ -32,6 +35,7 @@ class Clock:
         store.now = lambda: self._now  # type: ignore[method-assign]
         self._timers = Timers(self._runtime.backend)
         self._timers.declare()
+        self._expire_at = self._now
 
     @property
     def now(self) -> datetime:
@@ -41,7 +45,7 @@ class Clock:
     def advance(self, duration: Duration) -> None:
         """Moves on by `duration`, seconds or a `timedelta`. A negative one is a `ConfigurationError`.
 
-        Schedules fire on the way and delayed jobs become due, but none runs until `kit.drain()`.
+        Schedules fire on the way, delayed jobs become due and old ones expire, but none runs until `kit.drain()`.
         """
         for _ in self._stops(duration):
             pass
@@ -58,20 +62,35 @@ class Clock:
         """Sets the time as if nothing had run meanwhile. Schedules meet their missed ticks at the next move."""
         self._now = from_datetime(instant, "instant", ConfigurationError)
         self._timers = Timers(self._runtime.backend)
+        self._expire_at = self._now
 
     def _stops(self, duration: Duration) -> Iterator[None]:
         length = seconds(duration, "duration", ConfigurationError)
         if not length and duration:
             raise ConfigurationError(f"The clock cannot move on by {duration!r}. To go back, use jump_to.")
+        if any(member.profile.name != DRAIN for member in self._runtime.backend.roster.members()):
+            raise ConfigurationError(
+                "A worker is running, and would race the Clock for the jobs. Turn run_workers off in this test."
+            )
         end = self._now + micros(length)
         while True:
             while (due := self._timers.run_once()) is not None and due <= self._now:
                 pass
+            if self._now >= min(end, self._expire_at):
+                self._expire()
             yield
-            if self._now == end:
+            if self._now >= end:
                 return
-            self._now = min(instant for instant in (end, due or end, *self._due_by(end)) if instant > self._now)
+            # Asked after the jobs have run, since they may have filled a limit or been put off.
+            self._now = min(instant for instant in (end, *self._due_by(end)) if instant > self._now)
+
+    def _expire(self) -> None:
+        self._expire_at = self._now + _EXPIRY_INTERVAL
+        # A batch's members can go only in the pass after their batch.
+        while sum(expire(self._store, self._runtime.settings, ids_tell_age=False)):
+            pass
 
     def _due_by(self, end: int) -> list[int]:
         jobs = self._store.find(Query(states=(SCHEDULED,), order=Order.DUE), 1)
-        return [*(job.run_at for job in jobs), *(each.due_at or end for each in self._store.read_due(KIND, end, PAGE))]
+        entries = [entry for kind in (ticks.KIND, limits.KIND) for entry in self._store.read(kind)]
+        return [*(job.run_at for job in jobs), *(entry.due_at or end for entry in entries)]

@@ -24,6 +24,8 @@ from jobkit_core.worker.performer import Performer
 from jobkit_core.worker.plans import Plans
 from jobkit_core.worker.upkeep import promote_due
 
+DRAIN = "drain"  # its name among the workers
+
 
 class Drain:
     def __init__(self, backend: Backend, plans: Plans, loop: asyncio.AbstractEventLoop | None, scheduled: bool) -> None:
@@ -31,7 +33,7 @@ class Drain:
         self._backend = backend
         self._loop = loop
         self._scheduled = scheduled
-        self._lease = Lease(backend, "drain", None, 1, [])
+        self._lease = Lease(backend, DRAIN, None, 1, [])
         self._claimer = Claimer(backend, plans, self._lease, None)
         self._performer = Performer(backend, self._lease.check_soon, ignore_rates=scheduled)
         self._parked: set[str] = set()

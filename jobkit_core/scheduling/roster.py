@@ -89,13 +89,17 @@ class Roster:
         now = self._store.now()
         return [member for member in self.members() if member.heartbeat.expires_at >= now]
 
-    def renew_stalled(self, worker_id: str, stopping: bool) -> None:
-        """Beats for a worker that cannot. The entry's `due_at` says since when, until the worker's own next beat."""
+    def renew_stalled(self, worker_id: str, stopping: bool) -> bool:
+        """Beats for a worker that cannot, and returns `False` if the write lost.
+
+        The entry's `due_at` says since when, until the worker's own next beat.
+        """
         now = self._store.now()
         for entry in self._store.read(HEARTBEAT, [worker_id]):
             last = Heartbeat.of(entry)
             beat = to_json(Heartbeat(now, last.lease, last.stopping or stopping)).decode()
-            self._store.swap([replace(entry, value=beat, due_at=entry.due_at or now)])
+            return not self._store.swap([replace(entry, value=beat, due_at=entry.due_at or now)])
+        return True
 
     def remove(self, kind: str, worker_id: str) -> None:
         self._store.swap([replace(entry, value=None) for entry in self._store.read(kind, [worker_id])])

@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from jobkit_core import JobKit
-from tests.support.apps.demanding import RECORDS, Gathering, Native, OutOfMemory, TimedNative
+from tests.support.apps.demanding import RECORDS, Gathering, LockingNative, Native, OutOfMemory, TimedNative
 from tests.support.apps.jobs import Held, Quick, names, pids, release
 from tests.support.kits import PATIENCE, eventually
 from tests.support.processes import is_gone
@@ -49,6 +49,14 @@ def test_a_native_call_of_several_leases_runs_once_and_is_reported(start_worker,
         info = client.wait(job_id, PATIENCE)
     assert (info.state, len(info.history), names("started")) == ("succeeded", 3, ["native"])
     assert "has been stalled" in supervisor.output
+
+
+@on_sqlite
+def test_a_stalled_process_that_holds_up_every_writer_is_killed(start_worker, client, url):
+    job_id = client.enqueue(LockingNative(url.removeprefix("sqlite:///")))
+    supervisor = start_worker(app=APP, store_timeout=2)
+    assert client.wait(job_id, 40).attempts == 1
+    assert "hold a lock in the store" in supervisor.output
 
 
 @only_on("redis")

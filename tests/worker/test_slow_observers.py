@@ -1,4 +1,5 @@
 import threading
+import time
 
 import pytest
 
@@ -16,7 +17,7 @@ def gate():
 
 def test_outcomes_are_stored_while_a_receiver_hangs_and_a_stop_delivers_the_rest(make_kit, gate):
     ran, heard = [], []
-    kit = make_kit(lambda job, ctx: ran.append(ctx.id))
+    kit = make_kit(lambda job, ctx: ran.append(ctx.id) or time.sleep(0.005))
 
     def receive(sender, job):
         gate.wait(PATIENCE)
@@ -55,7 +56,9 @@ def test_limits_and_continuations_do_not_wait_for_an_observing_filter(make_kit, 
 
     handlers = [handler_for(Task), handler_for(Other)]
     kit = make_kit(handlers=handlers, filters=[Hangs()], defaults={"limits": [Concurrency(1)]})
-    last = kit.jobs.enqueue(Other(), after=kit.jobs.enqueue_many([Task()] * 10))
+    last = kit.jobs.enqueue_many([Task()] * 10)
+    for _ in range(5):
+        last = kit.jobs.enqueue(Other(), after=last)
     with kit.worker():
         assert kit.jobs.wait(last, 20).state == "succeeded"
         gate.set()

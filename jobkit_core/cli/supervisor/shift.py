@@ -58,9 +58,7 @@ class Shift:
                 supervision=self._isolated,
             )
             crew.sign_on()
-            # The supervisor only renews leases, so it must neither change the schema nor need the app's functions.
-            limited = {"backup": False, "create_schema": False, "on_old_format": "error", "outbox_url": None}
-            settings = self._runtime.settings.model_copy(update=limited)
+            settings = self._runtime.settings.model_copy(update={"backup": False})  # a function may not pickle
             link.tell(Started(crew.id, os.getpid(), settings, self._runtime._folder))
             crew.start()
             ran_out = False

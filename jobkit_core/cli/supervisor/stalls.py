@@ -28,6 +28,8 @@ log = logging.getLogger("jobkit")
 _SHORTEST_STALL = 0.5
 _TIME_TO_RECOVER = 1.0  # the supervisor may have been paused too, together with its container
 _REPORT_AFTER = 5.0
+_MOST_BLOCKED_RENEWALS = 2
+_LONGEST_STORE_TIMEOUT = 5.0
 _SHORTEST_SUSPENSION = 10.0
 
 
@@ -35,7 +37,10 @@ class StallWatch:
     """Renews the lease of a stalled process, and says when it must be killed. It connects only during a stall."""
 
     def __init__(self, started: Started, vitals: Vitals) -> None:
-        settings = self._settings = started.settings
+        # The supervisor only renews leases, so it never changes the schema.
+        limited = {"create_schema": False, "on_old_format": "error", "outbox_url": None}
+        timeout = min(started.settings.store_timeout, _LONGEST_STORE_TIMEOUT)
+        settings = self._settings = started.settings.model_copy(update={**limited, "store_timeout": timeout})
         self._worker, self._pid = started.worker, started.pid
         self._vitals = vitals
         store = store_for(settings, started.folder)
@@ -43,6 +48,7 @@ class StallWatch:
         self._interval = heartbeat_interval(settings.lease)
         self._renewal: Routine | None = None
         self._noticed_at = 0.0
+        self._blocked_renewals = 0
         self._cancelled_at: float | None = None
         self._reported = self._stopping = False
         self.overdue: tuple[str, ...] | None = None
@@ -72,6 +78,7 @@ class StallWatch:
         if self._renewal:
             self._renewal.stop()
             self._renewal, self._cancelled_at, self._reported = None, None, False
+            self._blocked_renewals = 0
 
     def rescue(self, rescue: Rescue) -> None:
         """For when no worker process is left to do it."""
@@ -85,6 +92,8 @@ class StallWatch:
             return "a job is past its timeout"
         if self._cancelled_at and now > self._cancelled_at + time_to_obey(self._settings):
             return "a job was cancelled"
+        if self._blocked_renewals >= _MOST_BLOCKED_RENEWALS:  # on SQLite, every writer of the machine is waiting
+            return "it seems to hold a lock in the store"
         if stalled_for > max(_SHORTEST_SUSPENSION, 2 * self._settings.lease) and self._is_suspended():
             return "it is suspended, and other workers have taken its jobs"
         return None
@@ -104,10 +113,13 @@ class StallWatch:
     def _renew(self) -> float:
         backend = self._backend
         if backend.store.durable and not self._is_suspended():
-            backend.roster.renew_stalled(self._worker, self._stopping)
-            held = pages(backend.store, Query(states=(PROCESSING,), owner=self._worker))
-            if not self._cancelled_at and any(job.read_notes().get("cancel") for page in held for job in page):
-                self._cancelled_at = time.monotonic()
+            renewed = False
+            with suppress(StoreUnavailable):
+                renewed = backend.roster.renew_stalled(self._worker, self._stopping)
+            held = pages(backend.store, Query(states=(PROCESSING,), owner=self._worker))  # raises in an outage
+            if any(job.read_notes().get("cancel") for page in held for job in page):
+                self._cancelled_at = self._cancelled_at or time.monotonic()
+            self._blocked_renewals = 0 if renewed else self._blocked_renewals + 1
         return self._interval
 
     def _is_suspended(self) -> bool:

@@ -5,6 +5,7 @@ import ctypes
 import multiprocessing
 import os
 import signal
+import sqlite3
 import subprocess
 import sys
 import time
@@ -48,7 +49,7 @@ class TimedConvert(Convert):
 @job(retries=0)
 @dataclass(frozen=True)
 class Native:
-    """Holds the interpreter lock the first time that it runs, once the jobs in `after` have started."""
+    """Holds the interpreter lock for `seconds`, once the jobs in `after` have started."""
 
     seconds: int
     name: str = "native"
@@ -59,6 +60,13 @@ class Native:
 @dataclass(frozen=True)
 class TimedNative(Native):
     pass
+
+
+@dataclass(frozen=True)
+class LockingNative:
+    """The first time, it stalls its process in the middle of a write to a SQLite file."""
+
+    file: str
 
 
 @job(retries=0)
@@ -106,6 +114,14 @@ def native(job, ctx):
     return os.getpid()
 
 
+def lock_and_stall(job, ctx):
+    note("started", "locking")
+    if len(jobs.names("started")) == 1:
+        (connection := sqlite3.connect(job.file, timeout=60)).execute("BEGIN IMMEDIATE")
+        ctypes.PyDLL(None).sleep(3600)
+        connection.close()
+
+
 def run_out_of_memory(job, ctx):
     note("started", "culprit")
     deadline = time.monotonic() + 1
@@ -131,6 +147,7 @@ RUNS = {
     TimedConvert: convert,
     Native: native,
     TimedNative: native,
+    LockingNative: lock_and_stall,
     OutOfMemory: run_out_of_memory,
     Gathering: gather,
 }

@@ -57,13 +57,16 @@ def needs_attention(backend: Backend, tenant: str | None = None, *, thorough: bo
     queues = list_queues(backend, tenant, _DEEPEST)
     # In the order in which a job with an unknown name goes round, so that it is seen somewhere.
     waiting = [
-        job for queue in queues if 0 < queue.depth < _DEEPEST for job in store.find(due_in(queue.name, tenant), _SAMPLE)
+        job
+        for queue in queues
+        if 0 < queue.depth < _DEEPEST
+        for job in store.page(due_in(queue.name, tenant), _SAMPLE).jobs
     ]
     # Finding the front of a deep queue costs too much, but jobs that no worker takes soon are the oldest of all.
-    waiting += store.find(Query(states=(ENQUEUED,), tenant=tenant, order=Order.OLDEST), _SAMPLE)
+    waiting += store.page(Query(states=(ENQUEUED,), tenant=tenant, order=Order.OLDEST), _SAMPLE).jobs
     running = store.find(Query(states=(PROCESSING,), tenant=tenant, order=Order.OLDEST), PAGE)
     soon = Query(states=(SCHEDULED,), tenant=tenant, due_by=now + LONGEST_UNSERVED_DELAY, order=Order.DUE)
-    scheduled = store.find(soon, PAGE)
+    scheduled = store.page(soon, PAGE).jobs
     owners = {job.owner for job in running}
     visible = [each for each in members if tenant is None or each.id in owners]
     sampled = list({job.id: job for job in (*waiting, *running, *scheduled)}.values())

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from jobkit_core.client.backend import Backend
-from jobkit_core.client.scan import newest, stretches
+from jobkit_core.client.scan import newest_pages, stretches
 from jobkit_core.model import history
 from jobkit_core.model.job import ENQUEUED, FINISHED, PROCESSING, SCHEDULED, Job
 from jobkit_core.model.times import to_datetime
@@ -43,8 +43,7 @@ def apply_to_matching(
     store, apply = backend.store, verb_for(backend, action)
     began = store.now()
     for stretch in stretches(store, query):
-        rest = stretch.query
-        while page := newest(store, rest, PAGE):
+        for page in newest_pages(store, stretch.query, PAGE):
             chosen = page
             if confirmed:
                 chosen = confirmed.among(page, query)
@@ -52,9 +51,6 @@ def apply_to_matching(
             # A batch or a child may have been set going by an earlier page, and have failed again already.
             jobs = [job for job in chosen if action != "retry" or (job.finished_at or 0) <= began]
             yield len(chosen), apply(jobs, actor)
-            if len(page) < PAGE:
-                break
-            rest = replace(rest, before=page[-1].id)
 
 
 def _matched_at(job: Job, query: Query, instant: int) -> bool:

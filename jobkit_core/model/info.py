@@ -10,6 +10,7 @@ from jobkit_core.model import history
 from jobkit_core.model.failure import ErrorInfo
 from jobkit_core.model.history import HistoryEntry
 from jobkit_core.model.job import PROCESSING, Job, State
+from jobkit_core.model.json_values import read_json
 from jobkit_core.model.times import to_datetime
 from jobkit_core.model.titles import title
 
@@ -130,7 +131,7 @@ def job_info(job: Job, display_name: str | None, progress: Progress | None = Non
         queue=job.queue,
         priority=job.priority,
         attempts=job.attempts + running,
-        result=from_json(job.result) if job.result else None,
+        result=read_json(job.result) if job.result else None,
         error=ErrorInfo(**from_json(job.error)) if job.error else None,
         progress=progress,
         history=history.parse(past),
@@ -148,5 +149,5 @@ def job_info(job: Job, display_name: str | None, progress: Progress | None = Non
 
 
 def arguments_of(text: str) -> dict[str, Any]:
-    args = from_json(text)
+    args = read_json(text)
     return args if isinstance(args, dict) else {"root": args}  # a pydantic root model

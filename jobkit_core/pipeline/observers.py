@@ -1,6 +1,5 @@
 """Tells filters and signal receivers what was stored. Nothing that they do changes a job."""
 
-import inspect
 import logging
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -13,6 +12,7 @@ from jobkit_core import signals
 from jobkit_core.model.filters import CreatedEvent, Filter, JobEvent, StateChangedEvent
 from jobkit_core.model.info import WorkerInfo
 from jobkit_core.model.job import CANCELLED, ENQUEUED, FAILED, PROCESSING, SCHEDULED, SUCCEEDED, Job, State
+from jobkit_core.model.signatures import signature
 from jobkit_core.pipeline.catalog import Catalog, Definition
 from jobkit_core.pipeline.hooks import Hooks
 from jobkit_core.pipeline.threads import run_now
@@ -146,5 +146,5 @@ def _deliver(delivery: Callable[[], None], jobs: int) -> None:
 
 def _takes_worker(receiver: Callable[..., Any]) -> bool:
     """A receiver of a worker's signal may take the sender alone."""
-    parameters = inspect.signature(receiver).parameters
+    parameters = signature(receiver).parameters
     return "worker" in parameters or any(each.kind is each.VAR_KEYWORD for each in parameters.values())

@@ -17,13 +17,13 @@ from jobkit_core.stores.patience import hurried
 C = TypeVar("C")
 
 LONGEST_WAIT = 0.05
-SWEEP_EVERY = 5.0
+SWEEP_EVERY = 4.0
 _TRUSTED_FOR = 1.0
 _LIFETIME = 300.0  # then the host is looked up again, in case its name has moved and the old server still answers
 _MOST_IDLE = 8
 # The load is the callers' seconds in the pool, less this share of all time.
 _QUIET_SHARE = 0.25
-_QUIET_LOAD, _MOST_LOAD = 0.1, 2.0
+_QUIET_LOAD, _MOST_LOAD = 0.1, 1.0
 
 
 @dataclass(slots=True, eq=False)

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
 from functools import partial
 
-import psycopg
 import pytest
 
 from jobkit_core import StoreUnavailable, signals
@@ -56,7 +55,7 @@ def test_a_stored_job_is_acknowledged_when_no_thread_can_serve_the_caller_behind
         first = pool.submit(kit.jobs.enqueue, Task())
         inserting.wait(PATIENCE)
         asyncio.run(enqueue_behind())
-    assert [kit.jobs.enqueue(Task()), first.result()] == [job.id for job in kit.jobs.find()]
+    assert [first.result(), kit.jobs.enqueue(Task())] == [job.id for job in kit.jobs.find()][::-1]
 
 
 @on_memory
@@ -93,6 +92,8 @@ def test_a_workers_threads_see_nothing_of_the_request_that_started_them(make_kit
 
 @only_on("postgres")
 def test_an_async_handler_can_use_psycopg_where_the_default_loop_is_that_of_windows(make_kit, url, monkeypatch):
+    import psycopg
+
     class Proactor(asyncio.SelectorEventLoop):
         pass
 

@@ -30,14 +30,20 @@ def quick_sweeps(monkeypatch):
 
 
 def burst(jobs, proxy, most):
-    """Holds callers up until each has a connection."""
-    proxy.freeze()
-    with ThreadPoolExecutor(10) as pool:
-        calls = [pool.submit(call) for call in [jobs.count, lambda: jobs.get(jobs.enqueue(Task()))] * 5]
-        eventually(lambda: proxy.connections > most)
-        proxy.thaw()
+    """Holds callers up, until they have more connections than that."""
+
+    def once():
+        proxy.freeze()
+        with ThreadPoolExecutor(10) as pool:
+            calls = [pool.submit(call) for call in [jobs.count, lambda: jobs.get(jobs.enqueue(Task()))] * 5]
+            time.sleep(0.3)
+            proxy.thaw()
+            opened = proxy.connections
         for call in calls:
             call.result()
+        return opened > most
+
+    eventually(once)
 
 
 def most_for(url, pooled):

@@ -1,6 +1,7 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import pymysql
 import pytest
 from sqlalchemy import create_engine, insert, text
 from sqlalchemy.orm import Session
@@ -165,6 +166,20 @@ def test_the_servers_defaults_for_sessions_change_nothing(make_kit, set_global, 
 def test_a_server_whose_packets_cannot_hold_every_job_is_refused(make_kit, set_global):
     set_global("max_allowed_packet", 4 * 2**20)
     with pytest.raises(ConfigurationError, match="max_allowed_packet to 16M"):
+        make_kit().jobs.count()
+
+
+def test_a_cluster_that_has_no_named_locks_is_refused_at_the_start(make_kit, monkeypatch):
+    query = pymysql.Connection.query
+
+    def as_on_galera(connection, sql, *rest):
+        if "get_lock" in str(sql).lower():
+            raise pymysql.NotSupportedError(1235, "This version of MariaDB doesn't yet support 'GET_LOCK in cluster'")
+        return query(connection, sql, *rest)
+
+    make_kit().jobs.count()
+    monkeypatch.setattr(pymysql.Connection, "query", as_on_galera)
+    with pytest.raises(ConfigurationError, match=r"needs GET_LOCK.*Galera"):
         make_kit().jobs.count()
 
 

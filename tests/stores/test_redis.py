@@ -1,8 +1,10 @@
 from dataclasses import replace
 
 import pytest
+import redis
 
 from jobkit_core import ConfigurationError, JobKit, StoreUnavailable
+from jobkit_core.stores import formats
 from jobkit_core.stores.suite import sample_job
 from tests.support.certificates import self_signed
 from tests.support.kits import PATIENCE, Task, eventually, handler_for
@@ -45,6 +47,19 @@ def test_a_server_that_may_evict_jobs_is_refused(server, kit_on):
     server.execute("CONFIG", "SET", "maxmemory-policy", "volatile-lru")
     kit_on(server.url()).jobs.enqueue(Task())
     assert {server.execute("TTL", key) for key in server.execute("KEYS", "*")} == {-1}
+
+
+def test_redis_6_0_is_accepted_and_only_its_backup_is_refused(kit_on, monkeypatch):
+    info = redis.Redis.info
+    monkeypatch.setattr(redis.Redis, "info", lambda *given: info(*given) | {"redis_version": "6.0.14"})
+    with running(RedisServer("--rename-command", "COPY", "")) as server:
+        kit = kit_on(server.url())
+        kit.jobs.enqueue(Task())
+        assert kit.drain() == 1
+        monkeypatch.setattr(formats, "FORMAT", 2)
+        with pytest.raises(ConfigurationError, match=r"backup=True needs Redis 6\.2"):
+            kit_on(server.url(), on_old_format="drop", backup=True).jobs.count()
+        assert kit.jobs.count() == 1
 
 
 def test_a_full_server_refuses_new_jobs_whole_and_lets_workers_go_on(server, kit_on):

@@ -50,7 +50,7 @@ class Finding:
 
 
 def needs_attention(backend: Backend, tenant: str | None = None, *, thorough: bool = False) -> list[Finding]:
-    """A tenant is told only of what holds up its own jobs. `thorough` decodes far more than a sample."""
+    """A tenant is told only of what holds up its own jobs. `thorough` reads far more than a sample."""
     store = backend.store
     members, now = backend.roster.members(), store.now()
     live = [member for member in members if member.heartbeat.expires_at >= now]
@@ -62,8 +62,9 @@ def needs_attention(backend: Backend, tenant: str | None = None, *, thorough: bo
         if 0 < queue.depth < _DEEPEST
         for job in store.page(due_in(queue.name, tenant), _SAMPLE).jobs
     ]
-    # Finding the front of a deep queue costs too much, but jobs that no worker takes soon are the oldest of all.
-    waiting += store.page(Query(states=(ENQUEUED,), tenant=tenant, order=Order.OLDEST), _SAMPLE).jobs
+    waiting += _isolated_in_deep_queues(backend, queues, live, tenant)
+    if thorough:  # no index serves this, but jobs that no worker takes soon are the oldest of all
+        waiting += store.page(Query(states=(ENQUEUED,), tenant=tenant, order=Order.OLDEST), _SAMPLE).jobs
     running = store.find(Query(states=(PROCESSING,), tenant=tenant, order=Order.OLDEST), PAGE)
     soon = Query(states=(SCHEDULED,), tenant=tenant, due_by=now + LONGEST_UNSERVED_DELAY, order=Order.DUE)
     scheduled = store.page(soon, PAGE).jobs
@@ -82,6 +83,17 @@ def needs_attention(backend: Backend, tenant: str | None = None, *, thorough: bo
         *_silent([each for each in visible if each not in live], now),
         *_stalled([each for each in visible if each in live], now),
     ]
+
+
+def _isolated_in_deep_queues(
+    backend: Backend, queues: Sequence[QueueInfo], live: Sequence[Member], tenant: str | None
+) -> Iterator[Job]:
+    """A deep queue is not sampled. Searching it is slow, so that is done only for names that no worker would take."""
+    names = [name for name, definition in backend.catalog.by_name.items() if definition.options.isolate]
+    for queue in (each.name for each in queues if each.depth >= _DEEPEST):
+        for name in names:
+            if not any(member.profile.serves(queue) and name in member.profile.job_names for member in live):
+                yield from backend.store.find(Query(states=(ENQUEUED,), queue=queue, name=name, tenant=tenant), 1)
 
 
 def _stopped_queues(queues: Sequence[QueueInfo]) -> Iterator[Finding]:

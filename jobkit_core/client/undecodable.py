@@ -34,7 +34,8 @@ def jobs(backend: Backend, tenant: str | None, at_hand: Sequence[Job], *, thorou
     most = _MOST_JOBS if thorough else _SAMPLE
 
     def oldest() -> Iterator[Job]:
-        for state in (ENQUEUED, SCHEDULED, AWAITING):
+        # No index keeps enqueued jobs by id, so a sample of those must be at hand.
+        for state in (ENQUEUED, SCHEDULED, AWAITING) if thorough else (SCHEDULED, AWAITING):
             found = pages(backend.store, Query(states=(state,), tenant=tenant), min(most, PAGE))
             yield from islice(chain.from_iterable(found), most)
 

@@ -30,7 +30,9 @@ def test_a_deep_backlog_of_isolated_jobs_asks_for_jobkit_worker(mount, url):
     with kit.worker():
         assert kinds(kit) == ["isolated_job"]
         attention = browser.get("/").part("attention")
-        assert "If it has isolate=True, start `jobkit worker`" in " ".join(invoke("--url", url, "status").split())
+        assert "If it has isolate=True, start `jobkit worker`" in " ".join(
+            invoke("--url", url, "doctor", code=1).split()
+        )
     assert "Start `jobkit worker`" in attention.text and attention.all("a", href="/ops/jobs?name=Alone")
 
 

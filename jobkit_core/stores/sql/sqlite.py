@@ -21,7 +21,7 @@ from sqlalchemy.exc import DataError
 from jobkit_core.model.errors import ConfigurationError
 from jobkit_core.model.job import FIELDS, Job, all_values, update_values
 from jobkit_core.settings import Settings
-from jobkit_core.stores.contract import Joined
+from jobkit_core.stores.contract import PAGE_BYTES, Joined
 from jobkit_core.stores.formats import missing_schema, prepare
 from jobkit_core.stores.patience import Fault
 from jobkit_core.stores.query import Query
@@ -162,7 +162,11 @@ class SqliteStore(JsonSqlStore):
         return f"json_extract(e.value, '$[{position}]')"
 
     def _claim(self, run: Run, claimable: str, parameters: dict[str, Any]) -> Sequence[Sequence[Any]]:
-        rows = self._first_page("rowid", f"FROM {self._ready} {claimable}")
+        due = f"FROM {self._ready} {claimable}"
+        # A running sum costs 4% of a drain, so it is taken only if some job is over its share of the page.
+        any_large = f"EXISTS (SELECT 1 FROM (SELECT {self._size} AS size {due}) WHERE size * :limit > {PAGE_BYTES})"
+        fitting = f"(SELECT count(*) FROM ({self._first_page('rowid', due)}))"
+        rows = f"SELECT rowid {due.removesuffix(':limit')} CASE WHEN {any_large} THEN {fitting} ELSE :limit END"
         if not run(f"UPDATE {self._jobs_name} AS j SET {self._CLAIMED} WHERE rowid IN ({rows})", parameters).rowcount:
             return []
         self._claimed_at = time.monotonic()

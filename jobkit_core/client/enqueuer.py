@@ -12,7 +12,7 @@ from jobkit_core.model.errors import InvalidJob, StoreUnavailable
 from jobkit_core.model.handler import current_job
 from jobkit_core.model.ids import new_ids
 from jobkit_core.model.job import Job
-from jobkit_core.pipeline.drafts import Draft, Terms, check_terms
+from jobkit_core.pipeline.drafts import Draft, Terms, UnknownParent, check_terms
 from jobkit_core.pipeline.interpreter import tuning
 from jobkit_core.pipeline.threads import blocking
 
@@ -79,16 +79,17 @@ class Enqueuer:
         creator = self.backend.creator
         if self.backend.catalog.has_filters:
             await creator.filter(drafts, on_loop)
-        first = drafts[0]
-        was_renamed = first.terms.idempotency_key and first.definition.options.aliases
-        if was_renamed and (holder := await blocking(on_loop, creator.holder_under_an_alias, first)):
-            return holder
         if session is not None:
             # Imported late, so that SQLAlchemy's ORM loads only in programs that use it.
             from jobkit_core.client.transactional import store_in_session
 
             return await store_in_session(self.backend, drafts, session, self.tenant, on_loop)
-        jobs = await creator.store(drafts, self.tenant, on_loop)
+        try:
+            jobs = await creator.store(drafts, self.tenant, on_loop)
+        except UnknownParent:
+            if not (self.backend.outbox and await blocking(on_loop, self.backend.outbox.catch_up)):
+                raise
+            jobs = await creator.store(drafts, self.tenant, on_loop)
         if isinstance(jobs, str):
             return jobs
         await creator.announce(jobs, on_loop)

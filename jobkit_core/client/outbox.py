@@ -63,6 +63,8 @@ class Outbox:
 
     def after_fork(self) -> None:
         self._overdue: threading.Event | None = None
+        self.relays_late = False
+        """Whether this process has enqueued on a `Connection`, whose relay may come after `commit()` has returned."""
 
     def relay(self) -> bool:
         """Moves a page of the oldest entries, so parents go before their children. Returns whether there were any."""
@@ -71,6 +73,12 @@ class Outbox:
     def relay_all(self) -> None:
         while self.relay():
             pass
+
+    def catch_up(self) -> bool:
+        """For a caller that has missed a job in the store. Returns whether to look again."""
+        if self.relays_late:
+            self.relay_all()
+        return self.relays_late
 
     def waiting(self, ids: Collection[str]) -> list[Job]:
         return [job for job in _unpacked(self.store.read(_KIND)) if job.id in ids]

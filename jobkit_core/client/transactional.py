@@ -4,16 +4,17 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from sqlalchemy import Connection
 from sqlalchemy.exc import StatementError
 
 from jobkit_core.client.backend import Backend
 from jobkit_core.client.outbox import Outbox, parcel
 from jobkit_core.model.errors import InvalidJob
 from jobkit_core.model.job import Job
-from jobkit_core.pipeline.commits import Pending, pending_in
+from jobkit_core.pipeline.commits import Pending, after_commit, after_commit_attempt
 from jobkit_core.pipeline.creator import insert
 from jobkit_core.pipeline.drafts import Draft
-from jobkit_core.pipeline.sessions import SyncSide, UserSession, elsewhere, join, off_the_loop
+from jobkit_core.pipeline.sessions import SyncSide, UserSession, bind_of, connection_of, elsewhere, join, off_the_loop
 from jobkit_core.pipeline.threads import blocking, run_now
 from jobkit_core.stores.contract import Joined, NewJobs, Store
 from jobkit_core.stores.query import Query
@@ -40,18 +41,28 @@ def _store(backend: Backend, drafts: Sequence[Draft], seen_by: str | None, now: 
     if isinstance(jobs, str):
         return jobs
     if store.durable and backend.observers.watch_creation(jobs):
-        pending_in(session).add(partial(_announce, backend, jobs))
+        # A session that is bound to a connection may be only a part of that connection's transaction.
+        if isinstance(bind := bind_of(session), Connection):
+            announce = partial(_announce_if_stored, backend, jobs)
+            after_commit_attempt(bind).add(partial(off_the_loop, bind.connection.dbapi_connection, announce))
+        else:
+            after_commit(session).add(partial(_announce, backend, jobs))
     return None
 
 
 def _destination(backend: Backend, session: SyncSide) -> NewJobs:
     store, outbox = backend.store, backend.outbox
     if not store.durable:
-        return _AfterCommit(backend, pending_in(session))
+        return _AfterCommit(backend, after_commit(session))
+    connection = connection_of(session)
     # The outbox is asked first, as the store may be away.
-    if outbox and outbox.store.description != store.description and (joined := join(outbox.store, session)):
-        return _ThroughOutbox(store, outbox, joined, pending_in(session))
-    if joined := join(store, session):
+    if outbox and outbox.store.description != store.description and (joined := join(outbox.store, connection)):
+        if bind_of(session) is connection:
+            outbox.relays_late, pending = True, after_commit_attempt(connection)
+        else:
+            pending = after_commit(session)
+        return _ThroughOutbox(store, outbox, joined, pending, connection.connection.dbapi_connection)
+    if joined := join(store, connection):
         return joined
     now_at = f" (it is {outbox.store.description})" if outbox else ""
     raise elsewhere(store, "session=", f"set JOBKIT_OUTBOX_URL to it{now_at}")
@@ -61,16 +72,23 @@ def _announce(backend: Backend, jobs: Sequence[Job]) -> None:
     run_now(backend.creator.announce(jobs, False))
 
 
+def _announce_if_stored(backend: Backend, jobs: Sequence[Job]) -> None:
+    first = [jobs[0].id]  # the others share its fate
+    if (backend.outbox and backend.outbox.waiting(first)) or backend.store.get(first):
+        _announce(backend, jobs)
+
+
 @dataclass(frozen=True)
 class _Relay:
     outbox: Outbox
     jobs: Sequence[Job]
     unrelayed: list[Sequence[Job]]  # shared by a transaction's enqueues, so that the first relays them all
+    dbapi_connection: object
 
     def __call__(self) -> None:
         parcels, self.unrelayed[:] = self.unrelayed[:], ()
         if parcels:
-            off_the_loop(partial(self.outbox.relay_after_commit, parcels))
+            off_the_loop(self.dbapi_connection, partial(self.outbox.relay_after_commit, parcels))
 
 
 @dataclass(frozen=True)
@@ -79,6 +97,7 @@ class _ThroughOutbox:
     outbox: Outbox
     joined: Joined
     pending: Pending
+    dbapi_connection: object
 
     def insert(self, jobs: Sequence[Job]) -> None:
         if jobs[0].has_key:
@@ -89,7 +108,10 @@ class _ThroughOutbox:
         self.joined.add(parcel(jobs))
         unrelayed = next((each.unrelayed for each in self._relays()), [])
         unrelayed.append(jobs)
-        self.pending.add(_Relay(self.outbox, jobs, unrelayed))
+        self.pending.add(_Relay(self.outbox, jobs, unrelayed, self.dbapi_connection))
+
+    def find(self, query: Query, limit: int) -> list[Job]:
+        return []  # only keys are looked for, and `insert` refuses those
 
     def _relays(self) -> Iterator[_Relay]:
         return (each for each in self.pending.callbacks if isinstance(each, _Relay) and each.outbox is self.outbox)
@@ -102,7 +124,7 @@ class _ThroughOutbox:
             # Read, not relayed: on SQLite the session may hold the write lock. Jobs move from here to the store.
             return self.outbox.waiting(others) + self.store.get(others)
 
-        return uncommitted + (off_the_loop(committed) if others else [])
+        return uncommitted + (off_the_loop(self.dbapi_connection, committed) if others else [])
 
 
 @dataclass(frozen=True)
@@ -124,17 +146,17 @@ class _AfterCommit:
     pending: Pending
 
     def insert(self, jobs: Sequence[Job]) -> str | None:
-        holders = [
-            job
-            for query in (Query(key=key) for key in (jobs[0].idempotency_key, jobs[0].unique_key) if key)
-            for job in (*self.backend.store.find(query, 1), *filter(query.matches, self._uncommitted()))
-        ]
+        keys = filter(None, (jobs[0].idempotency_key, jobs[0].unique_key))
+        holders = [job for key in keys for job in self.find(Query(key=key), 1)]
         # Also on a match: if that job starts before the commit, this one must still run after it.
         self.pending.add(_DeferredInsert(self.backend, jobs))
         return holders[0].id if holders else None
 
     def get(self, ids: Collection[str]) -> list[Job]:
         return [*self.backend.store.get(ids), *(job for job in self._uncommitted() if job.id in ids)]
+
+    def find(self, query: Query, limit: int) -> list[Job]:
+        return [*self.backend.store.find(query, limit), *filter(query.matches, self._uncommitted())][:limit]
 
     def _uncommitted(self) -> list[Job]:
         inserts = (each for each in self.pending.callbacks if isinstance(each, _DeferredInsert))

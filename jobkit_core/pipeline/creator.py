@@ -1,6 +1,6 @@
 """The one path that creates jobs: filters, checks, the write, and telling others."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain, groupby, islice
@@ -52,13 +52,6 @@ class Creator:
         except StoreUnavailable as error:
             raise StoreUnavailable(str(error), (draft.id for draft in drafts)) from None
 
-    def holder_under_an_alias(self, draft: Draft) -> str | None:
-        """Keys are stored with the job's name, and a rename must not let a keyed job run a second time."""
-        for name in draft.definition.options.aliases:
-            if holders := self._store.find(Query(key=draft.terms.stored_idempotency_key(name)), 1):
-                return holders[0].id
-        return None
-
     async def announce(self, jobs: Sequence[Job], on_loop: bool) -> None:
         self._wakeups.stored(jobs)
         if self._observers.watch_creation(jobs):
@@ -86,7 +79,19 @@ def insert(into: NewJobs, drafts: Sequence[Draft], seen_by: str | None, now: int
                 "or its transaction may still be open; in that case pass the same session."
             )
     jobs = jobs_of(drafts, now)
+    first, terms = jobs[0], drafts[0].terms
+    if first.has_key and (aliases := drafts[0].definition.options.aliases):
+        first.unique_key = _held_key(into, map(terms.stored_unique_key, aliases)) or first.unique_key
+        first.idempotency_key = _held_key(into, map(terms.stored_idempotency_key, aliases)) or first.idempotency_key
     return into.insert(jobs) or jobs
+
+
+def _held_key(jobs: NewJobs, under_aliases: Iterable[str | None]) -> str | None:
+    """A stored key includes the job's name, so a job from before a rename holds it in another form.
+
+    The new job asks for that form. The store then matches and locks the holder as it does for any key.
+    """
+    return next((key for key in under_aliases if key and jobs.find(Query(key=key), 1)), None)
 
 
 def _creating(drafts: list[Draft], filters: list[Filter]) -> None:

@@ -53,8 +53,11 @@ class Terms:
     idempotency_key: str | None = None
     batch_id: str | None = None
 
-    def stored_idempotency_key(self, name: str) -> str:
-        return ids.digest("idempotent", name, self.tenant, self.idempotency_key)
+    def stored_unique_key(self, name: str) -> str | None:
+        return self.unique_key and ids.digest("unique", name, self.tenant, self.unique_key)
+
+    def stored_idempotency_key(self, name: str) -> str | None:
+        return self.idempotency_key and ids.digest("idempotent", name, self.tenant, self.idempotency_key)
 
 
 def check_terms(
@@ -164,7 +167,7 @@ class Draft:
             None,  # token
             waits and (bool(terms.conditions) or not self.size),  # unsettled; a batch's members will flag themselves
             None,  # parked_on
-            terms.unique_key and ids.digest("unique", name, terms.tenant, terms.unique_key),
+            terms.unique_key and terms.stored_unique_key(name),
             None,  # result
             None,  # error
             history.extended("", state, now),

@@ -8,7 +8,7 @@ from sqlalchemy.orm import Session, scoped_session, sessionmaker
 
 from jobkit_core import ConfigurationError, InvalidJob, signals
 from tests.support.apps.jobs import names
-from tests.support.kits import PATIENCE, Task, states
+from tests.support.kits import PATIENCE, Task, eventually, states
 from tests.support.sql import User, app_engine, async_url, count_users
 from tests.support.stores import on_memory, on_sql_stores, only_on
 
@@ -22,6 +22,7 @@ def session(request, engine):
 
 
 def stored_names(kit):
+    kit.drain()  # also relays what is still in an outbox
     return sorted(each.args["name"] for each in kit.jobs.find())
 
 
@@ -32,6 +33,7 @@ def test_the_job_starts_after_the_commit_and_sees_the_row(make_kit, engine, sess
         job_id = kit.jobs.enqueue(Task(), session=session)
         assert kit.jobs.count() == 0
         session.commit()
+        eventually(kit.jobs.count)  # a connection's relay from the outbox comes a moment later
         assert kit.jobs.wait(job_id, PATIENCE).result == 1
 
 
@@ -108,6 +110,14 @@ def test_a_continuation_may_follow_a_job_of_the_same_transaction(make_kit, sessi
     assert (kit.drain(), states(kit.jobs, child)) == (2, ["succeeded"])
 
 
+def test_a_continuation_may_follow_a_job_that_has_just_been_committed(make_kit, session):
+    kit = make_kit()
+    parent = kit.jobs.enqueue(Task(), session=session)
+    session.commit()
+    child = kit.jobs.enqueue(Task(), after=parent)
+    assert (kit.drain(), states(kit.jobs, child)) == (2, ["succeeded"])
+
+
 def test_observers_hear_of_a_job_only_once_it_is_committed(make_kit, session):
     kit, heard = make_kit(), []
     with signals.job_enqueued.connected_to(lambda sender, job: heard.append(kit.jobs.get(job.id).args), kit):
@@ -116,6 +126,7 @@ def test_observers_hear_of_a_job_only_once_it_is_committed(make_kit, session):
         kit.jobs.enqueue(Task("kept"), session=session)
         assert heard == []
         session.commit()
+        eventually(lambda: heard)
     assert heard == [{"name": "kept"}]
 
 

@@ -1,5 +1,8 @@
 """An app's own database, with one table."""
 
+import sqlite3
+import sys
+
 from sqlalchemy import create_engine, func, make_url, select
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
@@ -35,3 +38,41 @@ def app_engine(url):
 def count_users(engine):
     with engine.connect() as connection:
         return connection.scalar(select(func.count()).select_from(User))
+
+
+class _AlwaysCommits(sqlite3.Connection):
+    """Like the real setting, it does not show in `isolation_level`."""
+
+    autocommit, isolation_level = True, ""
+
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, **{**options, "isolation_level": None})
+
+    def commit(self):
+        pass
+
+    def rollback(self):
+        pass
+
+
+class _AlwaysInTransaction(sqlite3.Connection):
+    autocommit = False
+
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, **options)
+        self.execute("BEGIN")
+
+    def commit(self):
+        super().commit()
+        self.execute("BEGIN")
+
+    def rollback(self):
+        super().rollback()
+        self.execute("BEGIN")
+
+
+def sqlite_autocommit(value):
+    """`connect_args` for sqlite3's `autocommit`. Before Python 3.12, a subclass behaves as that does."""
+    if sys.version_info >= (3, 12):
+        return {"autocommit": value}
+    return {"factory": _AlwaysCommits if value else _AlwaysInTransaction}

@@ -9,6 +9,7 @@ from sqlalchemy import Connection
 from jobkit_core.model.errors import ConfigurationError
 from jobkit_core.model.job import Job
 from jobkit_core.stores.contract import Entry, Joined
+from jobkit_core.stores.query import Query
 
 _REMEMBERED = "jobkit_variables"
 _CHARSET = {
@@ -32,6 +33,9 @@ class MySqlSession:
     def get(self, ids: Collection[str]) -> list[Job]:
         with self._adapted(locks_rows=True):
             return self.joined.get(ids)
+
+    def find(self, query: Query, limit: int) -> list[Job]:
+        return self.joined.find(query, limit)
 
     def update(self, jobs: Sequence[Job]) -> set[str]:
         with self._adapted(locks_rows=True):

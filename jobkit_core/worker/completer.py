@@ -10,12 +10,12 @@ from jobkit_core.model.errors import StoreUnavailable
 from jobkit_core.pipeline.recorder import LOCKED_PAUSE
 from jobkit_core.pipeline.threads import start_thread
 from jobkit_core.scheduling.statistics import Tally
+from jobkit_core.stores.contract import PAGE_BYTES
 from jobkit_core.worker.attempt import Attempt
 from jobkit_core.worker.endings import Stored, flush_last, follow_up, store_endings
 from jobkit_core.worker.lease import Lease
 from jobkit_core.worker.routines import Routine, Trouble
 
-_MOST_RESULT_CHARACTERS = 8_000_000
 _MOST_FOLLOW_UPS = 5
 _FLUSH_INTERVAL, _LONGEST_FLUSH_INTERVAL = 1.0, 15.0
 _MOST_TIME_FLUSHING = 0.02  # as a share; thousands of busy tenants make a flush long
@@ -82,7 +82,7 @@ class Completer:
                 attempts.append(attempt)
                 if attempt.outcome and attempt.outcome.result:
                     characters += len(attempt.outcome.result)
-                if len(attempts) == self._longest_batch or characters > _MOST_RESULT_CHARACTERS:
+                if len(attempts) == self._longest_batch or characters >= PAGE_BYTES:
                     break
                 attempt = self._ended.get_nowait()
         except Empty:

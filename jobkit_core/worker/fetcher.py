@@ -4,7 +4,6 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
-from sys import getsizeof
 
 from jobkit_core.client.backend import Backend
 from jobkit_core.model.transitions import CRASHES_TO_RUN_ALONE
@@ -73,6 +72,10 @@ class Fetcher:
     def _step(self) -> float:
         lanes, now = self._lanes, time.monotonic()
         self._hand_back_if_stale(now)
+        lanes.backlog.keep_only(self._lease.held)
+        if lanes.backlog.has_too_many_outcomes:
+            return _GLANCE / 10
+        lanes.reopen()
         if self._suspect:
             self._run_alone(self._suspect)
             return _GLANCE
@@ -90,7 +93,7 @@ class Fetcher:
             return _GLANCE / 10
         if room <= 0 or (lanes.ready and room < enough):
             return _GLANCE if lanes.ready else self._poll_interval
-        if (room := min(room, self._room_downstream() - len(lanes.ready))) <= 0:
+        if (room := min(room, self._room_downstream() - len(lanes.ready))) <= 0 or lanes.backlog.has_too_many_jobs:
             return _GLANCE / 10
         self._look_at = now + self._poll_interval
         attempts = self._claimer.claim(min(room, self._longest_batch))
@@ -111,7 +114,6 @@ class Fetcher:
             self._suspect, self._suspect_started = suspects[0], False
             return self.hand_back(attempt for attempt in attempts if attempt is not suspects[0])
         if attempts:
-            self._prefetch.saw(len(attempts), sum(getsizeof(each.job.payload or each.job.args) for each in attempts))
             self._offered += len(attempts)
             self._offers.append((time.monotonic(), self._offered))
             self._lanes.offer(attempts)

@@ -7,7 +7,7 @@ import asyncio
 import logging
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextvars import Context
 from functools import partial
 
@@ -15,6 +15,7 @@ from jobkit_core.client.backend import Backend
 from jobkit_core.pipeline.activation import NeedsLoop
 from jobkit_core.pipeline.threads import run_now
 from jobkit_core.worker.attempt import Attempt
+from jobkit_core.worker.backlog import Backlog
 from jobkit_core.worker.performer import Performer
 
 log = logging.getLogger("jobkit")
@@ -38,10 +39,17 @@ class Lanes:
         self.busy = 0
         self.ready: deque[Attempt] = deque()
         self.low_water = 0
+        self.backlog = Backlog()
 
-    def offer(self, attempts: Iterable[Attempt]) -> None:
+    def offer(self, attempts: list[Attempt]) -> None:
+        self.backlog.add_jobs(attempts)
         self.ready.extend(attempts)
         self._open()
+
+    def reopen(self) -> None:
+        """For lanes that closed while too many outcomes waited to be stored."""
+        if self.ready:
+            self._open()
 
     def take_back(self) -> list[Attempt]:
         """Removes the attempts that have not started."""
@@ -49,7 +57,7 @@ class Lanes:
 
     def _open(self, first: Attempt | None = None) -> None:
         """Each thread opens the next, so quick jobs are done before many come to fight for the interpreter."""
-        while self.busy < self.size:
+        while self.busy < self.size and not self.backlog.has_too_many_outcomes:
             with self._lock:
                 if self.busy == self.size or not (attempt := self._pop()):
                     break
@@ -85,6 +93,13 @@ class Lanes:
     def _next(self, ended: Attempt) -> Attempt | None:
         ended.release_memory()
         self._on_ended(ended)
+        outcome = ended.outcome
+        may_be_large = outcome and (outcome.result or outcome.error or outcome.logs or ended.job.notes)
+        if outcome and may_be_large and self.backlog.add_outcome(ended, outcome):
+            with self._lock:
+                self.busy -= 1
+            self._on_hungry()
+            return None
         if attempt := self._pop():
             if len(self.ready) == self.low_water:
                 self._on_hungry()

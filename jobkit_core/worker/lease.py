@@ -19,7 +19,7 @@ from jobkit_core.model.text import storable
 from jobkit_core.model.times import SECOND, micros
 from jobkit_core.scheduling.roster import HEARTBEAT, PROFILE, Heartbeat, Member, Profile, heartbeat_interval
 from jobkit_core.settings import Settings
-from jobkit_core.stores.contract import PAGE, Entry
+from jobkit_core.stores.contract import Entry, pages, pages_by_id, without_contents
 from jobkit_core.stores.query import Query
 from jobkit_core.worker.attempt import Attempt, Stop
 from jobkit_core.worker.rescue import dismiss
@@ -166,7 +166,8 @@ class Lease:
         if now < self._last_check:  # the claims from before this step of the clock now seem to lie ahead
             self._stepped_back_from = max(self._stepped_back_from, self._last_check + micros(self._length))
         self._last_check, older = now, max(now - _CHECK_AFTER, self._stepped_back_from)
-        owned = store.find(Query(states=(PROCESSING,), owner=self.owner, started_before=older), 20 * PAGE)
+        mine = Query(states=(PROCESSING,), owner=self.owner, started_before=older)
+        owned = [without_contents(job) for page in pages(store, mine) for job in page]
         claiming = self.claiming  # read before `held`, as a claim moves from the one to the other
         held = {(attempt.job.id, attempt.job.token): attempt for attempt in self.held.copy()} if owned else {}
         unheld = []
@@ -182,11 +183,12 @@ class Lease:
                 attempt.stop(Stop.LOST)
         # The reply to their claim was lost.
         claimed = {job.id: job.token for job in unheld}
-        self._backend.recorder.apply(
-            unheld,
-            lambda job: transitions.put_back(job, now) if job.token == claimed[job.id] else None,
-            wait=False,
-        )
+        for page in pages_by_id(store, claimed):
+            self._backend.recorder.apply(
+                page,
+                lambda job: transitions.put_back(job, now) if job.token == claimed[job.id] else None,
+                wait=False,
+            )
 
     def _store_notes(self, running: list[Attempt]) -> None:
         reported = {

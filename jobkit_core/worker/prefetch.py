@@ -7,7 +7,6 @@ from collections import deque
 
 _SHORTEST_WINDOW, _LONGEST_WINDOW = 0.1, 2.0
 _MOST_BATCHES = 3
-_MOST_BYTES = 3_200_000  # of stored text. Records and the drivers' buffers take several times that
 
 
 class Prefetch:
@@ -16,7 +15,7 @@ class Prefetch:
         self._finished: deque[tuple[float, int]] = deque()
         self._last_total = 0
         self._recent = 0
-        self._most = self._most_if_small = _MOST_BATCHES * longest_batch
+        self._most = _MOST_BATCHES * longest_batch
         self.window = _SHORTEST_WINDOW
 
     @property
@@ -27,9 +26,6 @@ class Prefetch:
     def claim_took(self, seconds: float) -> None:
         """A window that is shorter than a claim is empty after each, and the number would never grow."""
         self.window = min(_LONGEST_WINDOW, max(_SHORTEST_WINDOW, 2 * seconds))
-
-    def saw(self, jobs: int, size: int) -> None:
-        self._most = min(self._most_if_small, _MOST_BYTES * jobs // size)
 
     def size(self, now: float, total_finished: int) -> int:
         if (more := total_finished - self._last_total) > 0:

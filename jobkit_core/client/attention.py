@@ -1,7 +1,8 @@
 """What keeps jobs from running, for people to put right. It reads samples, so a huge store costs no more."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import chain, islice
 from typing import Literal
 
 from jobkit_core.client import undecodable
@@ -15,7 +16,7 @@ from jobkit_core.model.wording import counted
 from jobkit_core.pipeline.catalog import Catalog
 from jobkit_core.scheduling.declarations import clashes
 from jobkit_core.scheduling.roster import Member
-from jobkit_core.stores.contract import PAGE
+from jobkit_core.stores.contract import PAGE, Store, pages, without_contents
 from jobkit_core.stores.query import Order, Query
 
 _DEEPEST = 2000
@@ -65,7 +66,8 @@ def needs_attention(backend: Backend, tenant: str | None = None, *, thorough: bo
     waiting += _isolated_in_deep_queues(backend, queues, live, tenant)
     if thorough:  # no index serves this, but jobs that no worker takes soon are the oldest of all
         waiting += store.page(Query(states=(ENQUEUED,), tenant=tenant, order=Order.OLDEST), _SAMPLE).jobs
-    running = store.find(Query(states=(PROCESSING,), tenant=tenant, order=Order.OLDEST), PAGE)
+    held = chain.from_iterable(pages(store, Query(states=(PROCESSING,), tenant=tenant)))
+    running = [without_contents(job) for job in islice(held, PAGE)]
     soon = Query(states=(SCHEDULED,), tenant=tenant, due_by=now + LONGEST_UNSERVED_DELAY, order=Order.DUE)
     scheduled = store.page(soon, PAGE).jobs
     owners = {job.owner for job in running}
@@ -79,7 +81,7 @@ def needs_attention(backend: Backend, tenant: str | None = None, *, thorough: bo
         *(Finding("schedule_clash", *each) for each in (clashes(store, live) if tenant is None else ())),
         *_overdue(running),
         *_interrupted(sampled),
-        *_late([job for job in scheduled if job.run_at < now - _LATE]),
+        *_late(store, replace(soon, due_by=now - _LATE), scheduled),
         *_silent([each for each in visible if each not in live], now),
         *_stalled([each for each in visible if each in live], now),
     ]
@@ -156,9 +158,10 @@ def _interrupted(jobs: Sequence[Job]) -> Iterator[Finding]:
             yield Finding("interrupted_job", job.id, message, fix)
 
 
-def _late(jobs: Sequence[Job]) -> Iterator[Finding]:
-    if jobs:
-        message = f"The time of {counted(len(jobs), 'job', PAGE)} passed over a minute ago, and no worker has noticed."
+def _late(store: Store, late: Query, jobs: Sequence[Job]) -> Iterator[Finding]:
+    if jobs and late.matches(jobs[0]):
+        many = counted(store.count(late, PAGE), "job", PAGE)
+        message = f"The time of {many} passed over a minute ago, and no worker has noticed."
         yield Finding("late_jobs", jobs[0].id, message, "Start a worker. Any worker makes scheduled jobs due.")
 
 

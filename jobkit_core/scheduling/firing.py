@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import partial
 
 from jobkit_core.model import history, ids, transitions
-from jobkit_core.model.job import SCHEDULED, Job
+from jobkit_core.model.job import FINISHED, SCHEDULED, Job
 from jobkit_core.model.options import JobOptions
 from jobkit_core.model.times import SECOND
 from jobkit_core.pipeline.catalog import Catalog, Definition
@@ -24,7 +24,7 @@ from jobkit_core.scheduling.paging import in_pages
 from jobkit_core.scheduling.schedules import Schedules
 from jobkit_core.scheduling.ticks import KIND, Schedule
 from jobkit_core.scheduling.workflows import Workflows
-from jobkit_core.stores.contract import PAGE, Entry, Store
+from jobkit_core.stores.contract import PAGE, Entry, Store, pages_by_id, without_contents
 
 log = logging.getLogger("jobkit")
 
@@ -148,7 +148,9 @@ class Firing:
 
     def _previous(self, schedules: Sequence[Schedule]) -> dict[str, Job]:
         wanted = {schedule.key: schedule.previous_ids() for schedule in schedules if not schedule.overlap}
-        jobs = {job.id: job for job in self._store.get([job_id for each in wanted.values() for job_id in each])}
+        found = pages_by_id(self._store, [job_id for each in wanted.values() for job_id in each])
+        # An unfinished job may be written back. The others' results are of no use here.
+        jobs = {job.id: without_contents(job) if job.state in FINISHED else job for page in found for job in page}
         return {key: jobs[job_id] for key, each in wanted.items() for job_id in reversed(each) if job_id in jobs}
 
     def _announce(self, created: list[Job]) -> None:

@@ -11,7 +11,7 @@ from jobkit_core.dashboard.visit import Visit
 from jobkit_core.model.job import FAILED, Job
 from jobkit_core.stores.query import Query
 
-_STEP = 250  # a failed job may carry a traceback for each attempt
+_STEP = 250
 _READING = 0.08  # seconds
 
 
@@ -28,16 +28,16 @@ def show(visit: Visit) -> Response:
     groups: dict[tuple[str, str], Group] = {}
     deadline, resume_before = time.monotonic() + _READING, None
     while True:
-        page = visit.store.find(query, _STEP + 1)
-        for job in page[:_STEP]:
+        page = visit.store.page(query, _STEP)
+        for job in page.jobs:
             error_type = from_json(job.error)["type"] if job.error else ""
             group = groups.setdefault((job.name, error_type), Group(job, error_type))
             group.count += 1
             if (job.finished_at or 0) > (group.latest.finished_at or 0):
                 group.latest = job
-        if len(page) <= _STEP:
+        query = replace(query, before=page.resume)
+        if not (page.resume and visit.store.count(query, cap=1)):
             break
-        query = replace(query, before=page[-2].id)
         if time.monotonic() > deadline:
             resume_before = query.before
             break

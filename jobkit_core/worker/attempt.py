@@ -71,6 +71,11 @@ class Attempt:
         """Marks it to go back to its place in the queue, with no trace."""
         self.put_back = (self.job.run_at, 0, None)
 
+    @property
+    def row_is_frozen(self) -> bool:
+        """Whether a write of the job's row would make the commit of `complete_in` fail."""
+        return bool((session := self.session) and session.keeps_snapshot)
+
     def report(self, notes: Notes) -> None:
         self.notes = {**(self.notes or {}), **notes}
 

@@ -10,7 +10,7 @@ from jobkit_core.client.async_manager import AsyncStoreManager
 from jobkit_core.client.backend import Backend
 from jobkit_core.client.enqueuer import Enqueuer
 from jobkit_core.client.manager import StoreManager
-from jobkit_core.model.errors import InvalidJob, JobCancelled
+from jobkit_core.model.errors import ConfigurationError, InvalidJob, JobCancelled
 from jobkit_core.model.handler import JobContext
 from jobkit_core.model.job import Job
 from jobkit_core.model.json_values import exact_json
@@ -103,6 +103,11 @@ class AttemptContext(JobContext):
 
     def save_checkpoint(self, value: Any) -> None:
         attempt, text = self.current, exact_json(value, "The checkpoint")
+        if attempt.row_is_frozen:
+            raise ConfigurationError(
+                "A checkpoint changes the job's row, which would make the commit of complete_in fail above "
+                "READ COMMITTED. Save no checkpoint in this job, or give its session READ COMMITTED."
+            )
 
         def save(job: Job) -> Job | None:
             return job.noted(checkpoint=text, interruptions=0) if attempt.owns(job) else None

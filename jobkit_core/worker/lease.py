@@ -194,7 +194,9 @@ class Lease:
         reported = {
             attempt.job.id: (attempt, attempt.notes)
             for attempt in running
-            if attempt.notes is not attempt.notes_stored and attempt.stop_reason is not Stop.LOST
+            if attempt.notes is not attempt.notes_stored
+            and attempt.stop_reason is not Stop.LOST
+            and not attempt.row_is_frozen
         }
 
         def note(job: Job) -> Job | None:

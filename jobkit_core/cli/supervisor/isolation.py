@@ -202,7 +202,8 @@ class _Runner:
                         attempt.stop(reason)
                 with self._sending:
                     if attempt := self._running:
-                        report = _Report(attempt.notes, attempt.logs.copy() if attempt.logs else None)
+                        notes = None if attempt.row_is_frozen else attempt.notes
+                        report = _Report(notes, attempt.logs.copy() if attempt.logs else None)
                         if report != reported:
                             self.tell(reported := report)
         self._attempts.put(None)

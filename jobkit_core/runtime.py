@@ -12,10 +12,11 @@ from jobkit_core.client.async_manager import AsyncStoreManager
 from jobkit_core.client.backend import Backend
 from jobkit_core.client.enqueuer import Enqueuer
 from jobkit_core.client.manager import StoreManager
-from jobkit_core.model.forks import reset_after_fork
+from jobkit_core.model.forks import notice_fork, reset_after_fork
 from jobkit_core.model.recurring import Recurring
 from jobkit_core.pipeline.activation import Host
 from jobkit_core.pipeline.catalog import Catalog
+from jobkit_core.recycling import recycling
 from jobkit_core.settings import Settings, WorkerSettings
 from jobkit_core.stores.contract import Store
 from jobkit_core.stores.urls import store_for
@@ -43,7 +44,7 @@ class Runtime:
     ) -> None:
         self.kit = kit
         self.settings = settings
-        self._folder = folder
+        self.folder = folder
         self._declared = declared
         self.backend = Backend(kit, settings, store_for(settings, folder), catalog, host, declared, folder)
         self.plans = Plans(self.backend)
@@ -68,7 +69,7 @@ class Runtime:
     def with_settings(self, **changes: object) -> "Runtime":
         """The same app, with connections of its own."""
         settings, backend = self.settings.model_copy(update=changes), self.backend
-        return Runtime(self.kit, settings, self._folder, backend.catalog, backend.host, self._declared)
+        return Runtime(self.kit, settings, self.folder, backend.catalog, backend.host, self._declared)
 
     def worker(
         self,
@@ -91,26 +92,34 @@ class Runtime:
         values.update((key, value) for key, value in given.items() if value is not None)
         return WorkerSettings.checked(values)
 
-    def start_embedded(self) -> bool:
+    def start_embedded(self, gunicorn_worker: object = None) -> bool:
         """Returns `False` if this process runs them already, or is a standalone worker."""
+        notice_fork()
         if self._embedded or self._standalone:
             return False
         with self._lock:
             if self._embedded:
                 return False
             self.plans.prepare()
-            workers = (self._completed(each, EMBEDDED_CONCURRENCY) for each in self.settings.workers)
-            self._embedded = [Crew(self.backend, self.plans, each, embedded=True) for each in workers]
-            for crew in self._embedded:
-                crew.start()
+            try:
+                for each in self.settings.workers:
+                    crew = Crew(self.backend, self.plans, self._completed(each, EMBEDDED_CONCURRENCY), embedded=True)
+                    crew.start()
+                    self._embedded.append(crew)
+                recycling.add(self._embedded, gunicorn_worker)
+            except RuntimeError:  # a thread could not start, and the next call tries again
+                self.stop_embedded()
+                raise
         return True
 
     def stop_embedded(self) -> None:
+        notice_fork()
         with self._lock:
             for crew in self._embedded:
                 crew.begin_stop()
             for crew in self._embedded:
-                crew.finish_stop()
+                crew.finish_stop(hurry=recycling.holds_up_requests)
+            recycling.remove(self._embedded)
             self._embedded = []
 
     def drain(self, scheduled: bool, raise_errors: bool) -> int:
@@ -140,6 +149,7 @@ class Runtime:
     @contextmanager
     def serving(self) -> Iterator[None]:
         """Keeps the host's lifespan running from the first standalone worker's start to the last one's end."""
+        notice_fork()
         with self._lock:
             if not self._standalone and (lifespan := self.backend.host.serving()):
                 self._stop_serving = self._enter_on_loop(lifespan)

@@ -1,6 +1,5 @@
 """The Flask extension."""
 
-import atexit
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from jobkit_core import JobInfo, JobNotFound
 from jobkit_core.dashboard.site import Site
 from jobkit_core.hosted import HostedKit, text_of_404
 from jobkit_core.runtime import Runtime
+from jobkit_core.servers import before_exit
 from jobkit_flask.activation import FlaskHost
 from jobkit_flask.cli import commands
 from jobkit_flask.dashboard import blueprint_for
@@ -47,14 +47,14 @@ class JobKit(HostedKit[Flask]):
         _let_routes_return_jobs(app)
         _answer_404_for_a_missing_job(app)
 
-        def start(*_: object) -> None:
+        def start(gunicorn_worker: object = None) -> None:
             refuse_late_config(app)
             wanted = runtime.settings.run_workers
-            if (not app.testing if wanted is None else wanted) and runtime.start_embedded():
-                atexit.register(runtime.stop_embedded)
+            if (not app.testing if wanted is None else wanted) and runtime.start_embedded(gunicorn_worker):
+                before_exit(runtime.stop_embedded)
 
         run_with_server(app, start, runtime.stop_embedded)
-        request_started.connect(start, app, weak=False)  # for every other server
+        request_started.connect(lambda _: start(), app, weak=False)  # for every other server
 
     def dashboard(self, *, authorize: Callable[[], object], title: str = "JobKit") -> Blueprint:
         """A blueprint to register at any `url_prefix`.

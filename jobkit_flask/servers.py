@@ -25,7 +25,7 @@ from jobkit_core.pipeline.threads import start_thread
 
 log = logging.getLogger("jobkit")
 
-Action = Callable[[], None]
+Action = Callable[..., None]
 
 _LOCK_AT_IMPORT = threading.Lock
 
@@ -41,6 +41,8 @@ def run_with_server(app: Flask, start: Action, stop: Action) -> None:
                 _hook_into_gunicorn(master.cfg, start, stop)
 
         os.register_at_fork(after_in_child=hook_in_child)
+    elif hasattr(uwsgi := sys.modules.get("uwsgi"), "worker_id"):
+        _hook_into_uwsgi(uwsgi, start, stop)
     elif (command := click.get_current_context(silent=True)) and command.command.callback is run_command.callback:
         command.with_resource(_while_werkzeug_serves(start, stop))
     run = app.run
@@ -72,7 +74,7 @@ def _hook_into_gunicorn(config: Any, start: Action, stop: Action) -> None:
     def post_worker_init(worker: object) -> None:
         _refuse_late_patching()
         on_ready(worker)
-        start()
+        start(worker)
 
     def worker_exit(server: object, worker: object) -> None:
         stop()
@@ -80,6 +82,22 @@ def _hook_into_gunicorn(config: Any, start: Action, stop: Action) -> None:
 
     config.set("post_worker_init", post_worker_init)
     config.set("worker_exit", worker_exit)
+
+
+def _hook_into_uwsgi(uwsgi: Any, start: Action, stop: Action) -> None:
+    """With `--lazy-apps` the fork is over by now, and uWSGI has no later hook: the first request starts workers."""
+    on_fork, on_exit = getattr(uwsgi, "post_fork_hook", bool), getattr(uwsgi, "atexit", bool)
+
+    def post_fork_hook() -> None:
+        on_fork()
+        if uwsgi.worker_id():  # not in a mule or a spooler
+            _start_or_log(start)
+
+    def atexit() -> None:
+        stop()
+        on_exit()
+
+    uwsgi.post_fork_hook, uwsgi.atexit = post_fork_hook, atexit
 
 
 def _refuse_late_patching() -> None:

@@ -3,7 +3,7 @@ import os
 import pytest
 
 pytest.register_assert_rewrite("jobkit_core.stores.suite")
-pytest_plugins = ["tests.support.stores", "tests.support.kits", "tests.support.processes"]
+pytest_plugins = ["tests.support.stores", "tests.support.kits", "tests.support.processes", "tests.support.web_servers"]
 
 
 @pytest.fixture(autouse=True)

@@ -12,7 +12,7 @@ from blinker import Signal
 from jobkit_core import signals
 from jobkit_core.kit import JobKit
 from jobkit_core.model.errors import JobKitError
-from jobkit_core.model.forks import reset_after_fork
+from jobkit_core.model.forks import notice_fork, reset_after_fork
 from jobkit_core.model.info import JobInfo
 from jobkit_core.model.job import State
 from jobkit_core.pipeline.observers import signalling_store
@@ -40,6 +40,7 @@ class Meter:
         self._flush_is_planned = False
 
     def flush(self) -> None:
+        notice_fork()
         with self._flushing:
             self._send()
             with self._counting:
@@ -52,11 +53,12 @@ class Meter:
             self._unsent = Totals()
 
     def note(self, change: Callable[[Totals], None]) -> None:
+        notice_fork()
         with self._counting:
             change(self._pending)
             if not self._flush_is_planned:
-                self._flush_is_planned = True
                 start_thread("metrics", self._flush_until_quiet)
+                self._flush_is_planned = True
 
     def _flush_until_quiet(self) -> None:
         while True:

@@ -13,7 +13,7 @@ from prometheus_client.registry import Collector, CollectorRegistry
 from jobkit_core import signals
 from jobkit_core.kit import JobKit
 from jobkit_core.model.errors import ConfigurationError
-from jobkit_core.model.forks import reset_after_fork
+from jobkit_core.model.forks import notice_fork, reset_after_fork
 from jobkit_core.pipeline.threads import start_thread
 from jobkit_core.prometheus.collector import UP, StoreCollector
 
@@ -41,11 +41,13 @@ class Copier:
             signal.connect(self._start, kit.sender, weak=False)
 
     def after_fork(self) -> None:
-        self._started = threading.Lock()
+        self._lock = threading.Lock()
+        self._thread: threading.Thread | None = None
 
     def _start(self, _: object, **__: object) -> None:
-        if self._started.acquire(blocking=False):
-            start_thread("metrics-copier", self._copy_for_ever)
+        notice_fork()
+        with self._lock:
+            self._thread = self._thread or start_thread("metrics-copier", self._copy_for_ever)
 
     def _copy_for_ever(self) -> None:
         while True:

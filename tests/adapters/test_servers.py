@@ -1,46 +1,23 @@
 """Embedded workers under real servers."""
 
 import signal
-import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
-import httpx2 as httpx
 import pytest
+from flask import Flask
 
+import jobkit_flask
 from jobkit_core import JobKit
-from tests.support.apps.jobs import AsyncHeld, Held, Quick, names, release
+from tests.support.apps.jobs import HANDLERS, AsyncHeld, Held, Quick, names, release
 from tests.support.kits import PATIENCE, eventually
-from tests.support.network import free_port
 from tests.support.stores import on_sql_stores, only_on
-
-FLASK_APP = "tests.support.apps.with_flask:create_app()"
-SERVERS = {
-    "gunicorn": f"-m gunicorn --no-control-socket --bind 127.0.0.1:{{port}} {FLASK_APP}",
-    "gunicorn --preload": f"-m gunicorn --no-control-socket --preload --bind 127.0.0.1:{{port}} {FLASK_APP}",
-    "gunicorn gevent": f"-m gunicorn --no-control-socket -k gevent --bind 127.0.0.1:{{port}} {FLASK_APP}",
-    "uvicorn": "-m uvicorn --port {port} tests.support.apps.with_fastapi:app",
-    "flask run": f"-m flask --app {FLASK_APP} run --port {{port}}",
-    "app.run": "-m tests.support.apps.with_flask {port}",
-}
-
-
-@pytest.fixture
-def serve(spawn, url):
-    def start(server, *arguments, **options):
-        port = free_port()
-        process = spawn(*SERVERS[server].format(port=port).split(), *arguments, url=url, **options)
-        process.port = port
-        return process
-
-    return start
-
-
-def is_listening(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
+from tests.support.web_servers import FLASK_APP, SERVERS, is_listening, request
 
 
 @only_on("postgres")
-@pytest.mark.parametrize("server", ["gunicorn", "gunicorn --preload", "uvicorn"])
+@pytest.mark.parametrize("server", ["gunicorn", "gunicorn --preload", "uvicorn", "uwsgi"])
 def test_four_processes_run_jobs_with_no_request_and_each_tick_makes_one_job(serve, client, server):
     job_id = client.enqueue(Quick())
     master = serve(server, "--workers", "4", env={"TICKS": "1"})
@@ -74,8 +51,7 @@ def test_gevent_with_a_preloaded_app_is_refused_until_it_patches_first(serve, cl
 @pytest.mark.parametrize("server", ["gunicorn", "uvicorn"])
 def test_a_job_enqueued_in_a_route_survives_kill_9(serve, client, server):
     first = serve(server, lease=2)
-    eventually(lambda: is_listening(first.port))
-    job_id = httpx.post(f"http://127.0.0.1:{first.port}/hold", timeout=PATIENCE, trust_env=False).text
+    job_id = request(first, "/hold", "POST").text
     eventually(lambda: names("started"))
     first.kill_with_children()
     release("held")
@@ -97,6 +73,82 @@ def test_on_sigterm_one_job_finishes_and_one_past_the_grace_is_put_back(serve, c
         ("enqueued", 0),
     ]
     assert client.workers() == []
+
+
+USES_THREADS_AFTER_A_STOP = """
+import asyncio, logging
+from flask import Flask
+from jobkit_core import Handler
+from jobkit_flask import JobKit
+from tests.support.apps.jobs import Held, HeldHandler
+
+logging.basicConfig(level="INFO")
+
+class Threaded(Handler[Held]):
+    async def handle(self, job, ctx):
+        await asyncio.to_thread(HeldHandler().handle, job, ctx)
+        await asyncio.to_thread(print)
+
+def create_app():
+    app = Flask(__name__)
+    JobKit(app, handlers=[Threaded])
+    return app
+"""
+
+
+@only_on("sqlite")
+@pytest.mark.parametrize("server", ["uwsgi", "granian wsgi", "hypercorn wsgi"])
+def test_a_job_can_use_a_thread_pool_during_the_grace(serve, client, server):
+    Path("threaded.py").write_text(USES_THREADS_AFTER_A_STOP)
+    job_id = client.enqueue(Held())
+    process = serve(server, flask_module="threaded", shutdown_timeout=PATIENCE)
+    eventually(lambda: names("started"))
+    process.terminate()
+    eventually(lambda: "is stopping" in process.output)
+    release("held")
+    process.wait(PATIENCE)
+    assert (client.get(job_id).state, client.get(job_id).attempts) == ("succeeded", 1)
+
+
+def test_workers_start_at_the_next_request_after_a_thread_could_not(closing, monkeypatch):
+    app = Flask(__name__)
+    workers = [{"name": "a"}, {"name": "b"}]
+    kit = closing(jobkit_flask.JobKit(app, url="memory://", handlers=HANDLERS, workers=workers))
+    start, completers = threading.Thread.start, []
+
+    def fail_for_the_second_worker(thread):
+        if "completer" in thread.name and (completers.append(thread) or len(completers) == 2):
+            raise RuntimeError("can't start new thread")
+        start(thread)
+
+    monkeypatch.setattr(threading.Thread, "start", fail_for_the_second_worker)
+    assert [app.test_client().get("/").status_code for _ in range(2)] == [500, 404]
+    eventually(lambda: sorted(each.name for each in kit.jobs.workers()) == ["a", "b"])
+
+
+USES_THE_STORE_AT_IMPORT = """
+from flask import Flask
+from jobkit_flask import JobKit
+from tests.support.apps.jobs import HANDLERS, Quick
+
+def create_app():
+    app = Flask(__name__)
+    kit = JobKit(app, handlers=HANDLERS)
+    kit.jobs.get(kit.jobs.enqueue(Quick("import")))
+    app.get("/<name>")(lambda name: kit.jobs.get(kit.jobs.enqueue(Quick(name))).args["name"])
+    return app
+"""
+
+
+@only_on("sqlite", "postgres", "mysql", "redis")
+def test_uwsgi_processes_share_nothing_that_their_master_used(serve, client):
+    Path("eager.py").write_text(USES_THE_STORE_AT_IMPORT)
+    server = serve("uwsgi", "--workers", 3, flask_module="eager")
+    wanted = [f"job{number}" for number in range(100)]
+    with ThreadPoolExecutor(6) as pool:
+        assert list(pool.map(lambda name: request(server, f"/{name}").text, wanted)) == wanted
+    eventually(lambda: len(names("ran")) > len(wanted))
+    assert sorted(names("ran")) == sorted(["import", *wanted])
 
 
 @only_on("sqlite")

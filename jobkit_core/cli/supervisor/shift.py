@@ -59,7 +59,7 @@ class Shift:
             )
             crew.sign_on()
             settings = self._runtime.settings.model_copy(update={"backup": False})  # a function may not pickle
-            link.tell(Started(crew.id, os.getpid(), settings, self._runtime._folder))
+            link.tell(Started(crew.id, os.getpid(), settings, self._runtime.folder))
             crew.start()
             ran_out = False
             try:

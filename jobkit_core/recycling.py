@@ -1,0 +1,87 @@
+"""Keeps requests from waiting for jobs when a web server replaces its process."""
+
+import logging
+import math
+import select
+import socket
+import time
+from collections.abc import Callable, Iterable
+from threading import Thread
+
+from jobkit_core.model.forks import reset_after_fork
+from jobkit_core.pipeline.threads import start_thread
+from jobkit_core.servers import Server, find_server, sockets_left_unserved
+from jobkit_core.worker.attempt import Attempt
+from jobkit_core.worker.crew import Crew
+
+log = logging.getLogger("jobkit")
+
+_POLL_INTERVAL = 0.05
+_LONGEST_WAIT = 0.5  # of a request for a job to end, once no process serves it
+
+
+class Recycling:
+    """There is one for the process, since a server knows nothing of the apps and kits in it."""
+
+    def __init__(self) -> None:
+        self.after_fork()
+        reset_after_fork(self)
+
+    def after_fork(self) -> None:
+        self._crews: set[Crew] = set()
+        self._sockets: list[int] = []
+        self._waiting_since: float | None = None
+        self._watcher: Thread | None = None
+        self._has_begun = False
+
+    def add(self, crews: Iterable[Crew], gunicorn_worker: object) -> None:
+        self._crews.update(crews)
+        # Copies, as a server closes its own before it stops the app.
+        self._sockets = self._sockets or [socket.dup(each) for each in sockets_left_unserved()]
+        if not self._watcher and (server := find_server(gunicorn_worker)) and server.has_limit():
+            self._watcher = start_thread("recycling", lambda: self._recycle_between_jobs(server))
+
+    def remove(self, crews: Iterable[Crew]) -> None:
+        self._crews.difference_update(crews)
+        while self._sockets and not self._crews:
+            socket.close(self._sockets.pop())
+
+    def holds_up_requests(self) -> bool:
+        """Whether a stop must end its grace now, and hand its jobs back."""
+        if not (self._has_begun or (self._sockets and select.select(self._sockets, [], [], 0)[0])):
+            self._waiting_since = None
+            return False
+        self._waiting_since = self._waiting_since or time.monotonic()
+        return time.monotonic() - self._waiting_since > _LONGEST_WAIT
+
+    def _recycle_between_jobs(self, server: Server) -> None:
+        """The process serves requests all the while. It goes on claiming if it can, as a request may await a job."""
+        _wait_until(server.take_limit())
+        if not self._outlast_jobs(_LONGEST_WAIT):
+            log.info("This process has reached its limit of requests, and is replaced once its jobs have ended")
+            self._outlast_jobs()
+            if not self._outlast_jobs(_LONGEST_WAIT):  # long jobs follow one another
+                for crew in self._crews.copy():
+                    crew.stop_claiming()
+                _wait_until(lambda: not self._held())
+        self._has_begun = True
+        server.stop()
+
+    def _outlast_jobs(self, timeout: float = math.inf) -> bool:
+        """Returns whether the jobs that are held now ended in time."""
+        held = self._held()
+        return _wait_until(lambda: held.isdisjoint(self._held()), timeout)
+
+    def _held(self) -> set[Attempt]:
+        """A stuck attempt may never end, so it is not waited for."""
+        return {attempt for crew in self._crews.copy() for attempt in crew.held.difference(crew.stuck)}
+
+
+def _wait_until(condition: Callable[[], bool], timeout: float = math.inf) -> bool:
+    deadline = time.monotonic() + timeout
+    while not (is_met := condition()) and time.monotonic() < deadline:
+        time.sleep(_POLL_INTERVAL)
+    return is_met
+
+
+recycling = Recycling()

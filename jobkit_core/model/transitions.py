@@ -161,6 +161,18 @@ def after_crashing_alone(job: Job, now: int, cause: str) -> Outcome:
     return Outcome(ENQUEUED, now, reason=cause, counts=False, interrupted=True, notes=notes)
 
 
+def after_stall(job: Job, owner: str, overdue: Collection[str]) -> Job | None:
+    """For the jobs of a process that was killed in a stall. `overdue` are those that were past their timeout.
+
+    Nothing tells which thread held the interpreter lock. So if several were overdue, each is retried in isolation.
+    """
+    if job.owner != owner:
+        return None
+    if job.id not in overdue:
+        return job.noted(stalls=job.read_notes().get("stalls", 0) + 1)
+    return job.noted(stalls=STALLS_TO_ISOLATE, overdue=len(overdue) == 1)
+
+
 def needs_own_process(job: Job) -> bool:
     """Whether it is suspected of crashing or stalling the process that it shares with other jobs."""
     notes = job.read_notes()

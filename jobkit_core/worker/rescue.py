@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from pydantic_core import from_json
 
@@ -21,12 +21,6 @@ if TYPE_CHECKING:
     from jobkit_core.worker.lease import Lease
 
 log = logging.getLogger("jobkit")
-
-
-class Stall(NamedTuple):
-    """The supervisor killed a process whose interpreter lock was held. `overdue` are the jobs past their timeout."""
-
-    overdue: tuple[str, ...]
 
 
 def rescue_silent(backend: Backend, lease: "Lease") -> None:
@@ -47,17 +41,17 @@ def rescue_silent(backend: Backend, lease: "Lease") -> None:
             _rescue(backend, [job for job in jobs if job.owner == owner], not witness.was_stopping(owner))
 
 
-def dismiss(backend: Backend, owner: str, *, crashed: bool, stall: Stall | None = None) -> None:
+def dismiss(backend: Backend, owner: str, *, crashed: bool) -> None:
     """For a worker that is known to run nothing any more: takes back its jobs, and strikes it off the roster."""
     if crashed:
         crashed = not any(Heartbeat.of(entry).stopping for entry in backend.store.read(HEARTBEAT, [owner]))
     for jobs in pages(backend.store, Query(states=(PROCESSING,), owner=owner)):
-        _rescue(backend, jobs, crashed, stall)
+        _rescue(backend, jobs, crashed)
     for kind in (PROFILE, HEARTBEAT):
         backend.roster.remove(kind, owner)
 
 
-def _rescue(backend: Backend, jobs: Sequence[Job], crashed: bool, stall: Stall | None = None) -> None:
+def _rescue(backend: Backend, jobs: Sequence[Job], crashed: bool) -> None:
     store = backend.store
     now, owner = store.now(), jobs[0].owner
     tokens = {job.id: job.token for job in jobs}
@@ -66,7 +60,6 @@ def _rescue(backend: Backend, jobs: Sequence[Job], crashed: bool, stall: Stall |
     def take_back(job: Job) -> Job | None:
         if job.token != tokens[job.id]:
             return None
-        job = _after_stall(job, stall) if stall else job
         return _timed_out(backend, job, now) or transitions.rescue(job, now, crashed=crashed, running=running)
 
     if rescued := backend.recorder.apply(jobs, take_back):
@@ -75,13 +68,6 @@ def _rescue(backend: Backend, jobs: Sequence[Job], crashed: bool, stall: Stall |
         backend.recorder.apply(store.get(culprit.read_notes().get("crashed_with") or ()), transitions.acquit)
     _log_failures(jobs, rescued)
     backend.workflows.settle(rescued)
-
-
-def _after_stall(job: Job, stall: Stall) -> Job:
-    """Nothing tells which thread held the lock. If several jobs were overdue, their own processes will show it."""
-    if job.id not in stall.overdue:
-        return job.noted(stalls=job.read_notes().get("stalls", 0) + 1)
-    return job.noted(stalls=transitions.STALLS_TO_ISOLATE, overdue=len(stall.overdue) == 1)
 
 
 def _timed_out(backend: Backend, job: Job, now: int) -> Job | None:

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -31,6 +32,18 @@ def test_a_timeout_holds_against_native_code_and_costs_its_neighbour_nothing(sta
     assert client.wait(neighbour, PATIENCE).attempts == 1
     assert "went silent" not in str(client.get(neighbour).history)
     assert "in native" in supervisor.output
+
+
+@only_on("redis")
+def test_it_also_holds_if_another_worker_is_the_rescuer(spawn, url, client, make_kit):
+    Path("mine.py").write_text(
+        "import os, time\nfrom tests.support.apps.demanding import kit\n"
+        "while os.path.exists('ledger'):\n    time.sleep(1)  # the replacement never gets to work\n"
+    )
+    job_id = client.enqueue(TimedNative(3600))
+    spawn("-m", "jobkit_core", "-A", "mine:kit", "worker", url=url, lease=4, shutdown_timeout=1)
+    with make_kit(handlers=[], records=RECORDS, lease=4).worker():
+        assert client.wait(job_id, 40).error.type == "JobTimeout"
 
 
 @on_sqlite

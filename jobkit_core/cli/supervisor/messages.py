@@ -35,7 +35,6 @@ class Rescue(NamedTuple):
 
     worker: str
     crashed: bool
-    overdue: tuple[str, ...] | None = None  # if it was killed in a stall: the jobs that were past their timeout
 
 
 class Started(NamedTuple):

@@ -167,8 +167,10 @@ class Supervisor:
         child.pipe.close()
         if child.started and child.stalls:
             child.stalls.end_stall()
+            if child.was_stalled:
+                child.stalls.record_kill()
             crashed = not (child.stopped or child.grace_ends_at or child.was_stalled)
-            rescue = Rescue(child.started.worker, crashed, child.stalls.overdue)
+            rescue = Rescue(child.started.worker, crashed)
             self._rescues[rescue] = child.stalls
             for other in self._children:
                 other.process.tell(rescue)

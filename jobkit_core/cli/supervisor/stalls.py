@@ -5,6 +5,7 @@ import signal
 import sys
 import time
 from contextlib import suppress
+from functools import partial
 
 import psutil
 
@@ -13,6 +14,7 @@ from jobkit_core.cli.supervisor.vitals import Vitals
 from jobkit_core.client.backend import Backend
 from jobkit_core.model.errors import StoreUnavailable
 from jobkit_core.model.job import PROCESSING
+from jobkit_core.model.transitions import after_stall
 from jobkit_core.pipeline.activation import Host
 from jobkit_core.pipeline.catalog import Catalog
 from jobkit_core.scheduling.roster import heartbeat_interval
@@ -20,7 +22,7 @@ from jobkit_core.stores.contract import pages
 from jobkit_core.stores.query import Query
 from jobkit_core.stores.urls import store_for
 from jobkit_core.worker.lease import time_to_obey
-from jobkit_core.worker.rescue import Stall, dismiss
+from jobkit_core.worker.rescue import dismiss
 from jobkit_core.worker.routines import Routine
 
 log = logging.getLogger("jobkit")
@@ -51,7 +53,7 @@ class StallWatch:
         self._blocked_renewals = 0
         self._cancelled_at: float | None = None
         self._reported = self._stopping = False
-        self.overdue: tuple[str, ...] | None = None
+        self._overdue: list[str] = []
 
     def reason_to_kill(self, grace_ends_at: float | None) -> str | None:
         """Call it several times a second. `grace_ends_at` is set once the process was told to stop."""
@@ -71,7 +73,7 @@ class StallWatch:
             self._report(stalled_for)
             return None  # which leaves it a moment to print its stacks
         if reason:
-            self.overdue = tuple(job_id for job_id, deadline in deadlines.items() if deadline < now)
+            self._overdue = [job_id for job_id, deadline in deadlines.items() if deadline < now]
         return reason
 
     def end_stall(self) -> None:
@@ -79,6 +81,16 @@ class StallWatch:
             self._renewal.stop()
             self._renewal, self._cancelled_at, self._reported = None, None, False
             self._blocked_renewals = 0
+
+    def record_kill(self) -> None:
+        """Stores why its jobs were cut short, since any worker may be the one that rescues them."""
+        backend = self._backend
+        try:
+            backend.roster.renew_stalled(self._worker, stopping=True)
+            for jobs in pages(backend.store, Query(states=(PROCESSING,), owner=self._worker)):
+                backend.recorder.apply(jobs, partial(after_stall, owner=self._worker, overdue=self._overdue))
+        except StoreUnavailable as error:
+            log.warning("The jobs of worker %s will run again, also those past their timeout: %s", self._worker, error)
 
     def rescue(self, rescue: Rescue) -> None:
         """For when no worker process is left to do it."""
@@ -130,8 +142,7 @@ class StallWatch:
 
 
 def rescue_as_told(backend: Backend, rescue: Rescue) -> None:
-    stall = None if rescue.overdue is None else Stall(rescue.overdue)
     try:
-        dismiss(backend, rescue.worker, crashed=rescue.crashed, stall=stall)
+        dismiss(backend, rescue.worker, crashed=rescue.crashed)
     except StoreUnavailable as error:
         log.warning("The jobs of worker %s wait until its lease has run out: %s", rescue.worker, error)

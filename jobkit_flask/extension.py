@@ -16,7 +16,7 @@ from jobkit_core.servers import before_exit
 from jobkit_flask.activation import FlaskHost
 from jobkit_flask.cli import commands
 from jobkit_flask.dashboard import blueprint_for
-from jobkit_flask.servers import run_with_server
+from jobkit_flask.servers import refuse_uwsgi_without_threads, run_with_server
 from jobkit_flask.services import EXTENSION, refuse_late_config, registry_of
 
 
@@ -50,8 +50,10 @@ class JobKit(HostedKit[Flask]):
         def start(gunicorn_worker: object = None) -> None:
             refuse_late_config(app)
             wanted = runtime.settings.run_workers
-            if (not app.testing if wanted is None else wanted) and runtime.start_embedded(gunicorn_worker):
-                before_exit(runtime.stop_embedded)
+            if not app.testing if wanted is None else wanted:
+                refuse_uwsgi_without_threads()
+                if runtime.start_embedded(gunicorn_worker):
+                    before_exit(runtime.stop_embedded)
 
         run_with_server(app, start, runtime.stop_embedded)
         request_started.connect(lambda _: start(), app, weak=False)  # for every other server

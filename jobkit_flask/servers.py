@@ -100,6 +100,12 @@ def _hook_into_uwsgi(uwsgi: Any, start: Action, stop: Action) -> None:
     uwsgi.post_fork_hook, uwsgi.atexit = post_fork_hook, atexit
 
 
+def refuse_uwsgi_without_threads() -> None:
+    """Before 2.0.27 that is its default. Heartbeats would stop between requests, and jobs would run twice."""
+    if not getattr(sys.modules.get("uwsgi"), "has_threads", True):
+        raise ConfigurationError("Workers need threads. Give uWSGI --enable-threads, or set run_workers=False.")
+
+
 def _refuse_late_patching() -> None:
     """A lock or queue from before gevent's patching would block every request of the process, for good."""
     if threading.Lock is not _LOCK_AT_IMPORT:

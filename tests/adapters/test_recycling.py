@@ -102,11 +102,12 @@ def test_a_job_that_ignores_its_timeout_does_not_put_the_recycling_off(serve, cl
     ("server", "arguments"),
     [
         ("uwsgi", ("--max-requests", 4, "--min-worker-lifetime", 0)),
+        ("uwsgi", ("--max-requests", 4, "--min-worker-lifetime", 0, "--threads", 2)),
         ("uwsgi", ()),
         ("hypercorn asgi", ("--max-requests", 4)),
         ("hypercorn wsgi", ("--max-requests", 4)),
     ],
-    ids=["uwsgi", "uwsgi reload", "hypercorn asgi", "hypercorn wsgi"],
+    ids=["uwsgi", "uwsgi threads", "uwsgi reload", "hypercorn asgi", "hypercorn wsgi"],
 )
 def test_a_server_that_cannot_wait_gets_its_process_back_and_the_job_is_not_charged(serve, client, server, arguments):
     job_id = client.enqueue(Held())

@@ -1,15 +1,17 @@
 """Embedded workers under real servers."""
 
 import signal
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from flask import Flask
 
 import jobkit_flask
-from jobkit_core import JobKit
+from jobkit_core import ConfigurationError, JobKit
 from tests.support.apps.jobs import HANDLERS, AsyncHeld, Held, Quick, names, release
 from tests.support.kits import PATIENCE, eventually
 from tests.support.stores import on_sql_stores, only_on
@@ -126,6 +128,15 @@ def test_workers_start_at_the_next_request_after_a_thread_could_not(closing, mon
     eventually(lambda: sorted(each.name for each in kit.jobs.workers()) == ["a", "b"])
 
 
+def test_an_old_uwsgi_without_threads_is_refused(closing, monkeypatch):
+    monkeypatch.setitem(sys.modules, "uwsgi", SimpleNamespace(has_threads=0))
+    app = Flask(__name__)
+    app.config["PROPAGATE_EXCEPTIONS"] = True
+    closing(jobkit_flask.JobKit(app, url="memory://"))
+    with pytest.raises(ConfigurationError, match="--enable-threads"):
+        app.test_client().get("/")
+
+
 USES_THE_STORE_AT_IMPORT = """
 from flask import Flask
 from jobkit_flask import JobKit
@@ -152,9 +163,10 @@ def test_uwsgi_processes_share_nothing_that_their_master_used(serve, client):
 
 
 @only_on("sqlite")
-def test_a_thread_that_outlives_uvicorn_is_put_back_without_counting_as_a_crash(serve, client, start_worker):
+@pytest.mark.parametrize("server", ["uvicorn", "granian wsgi"])
+def test_a_thread_that_outlives_its_server_is_put_back_without_counting_as_a_crash(serve, client, start_worker, server):
     job_id = client.enqueue(Held())
-    server = serve("uvicorn", shutdown_timeout=0, lease=3600)
+    server = serve(server, shutdown_timeout=0, lease=3600)
     eventually(lambda: names("started"))
     server.terminate()
     server.wait(PATIENCE)

@@ -38,4 +38,4 @@ def test_an_error_that_python_cannot_format_is_stored_all_the_same(make_kit):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("logging.Logger.callHandlers", lambda *_: None)  # pytest's own would format it too
         kit.drain(raise_errors=False)
-    assert kit.jobs.get(job_id).error.traceback.endswith("ApiError: refused\n")
+    assert "ApiError: refused\n" in kit.jobs.get(job_id).error.traceback

@@ -87,7 +87,7 @@ class Enqueuer:
         try:
             jobs = await creator.store(drafts, self.tenant, on_loop)
         except UnknownParent:
-            if not (self.backend.outbox and await blocking(on_loop, self.backend.outbox.catch_up)):
+            if self.backend.outbox is None or not await blocking(on_loop, self.backend.outbox.catch_up):
                 raise
             jobs = await creator.store(drafts, self.tenant, on_loop)
         if isinstance(jobs, str):

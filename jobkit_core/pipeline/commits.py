@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
-from sqlalchemy import Connection, Pool, TwoPhaseTransaction, event
+from sqlalchemy import Connection, Pool, PoolResetState, TwoPhaseTransaction, event
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import Session, SessionTransaction
 from sqlalchemy.pool import ConnectionPoolEntry
@@ -21,8 +21,8 @@ log = logging.getLogger("jobkit")
 
 S = TypeVar("S", bound=SyncSide)
 
-_AT_CHECKIN = "jobkit_at_checkin"
-_WAIT_FOR_CHECKIN = 0.05
+_AT_RELEASE = "jobkit_at_release"
+_WAIT_FOR_RELEASE = 0.05
 
 
 class Pending:
@@ -144,12 +144,12 @@ def _call_later(connection: Connection) -> Pending:
 
         def wait_and_call() -> None:
             has_ended = False
-            while not taken.wait(_WAIT_FOR_CHECKIN):
+            while not taken.wait(_WAIT_FOR_RELEASE):
                 if has_ended:
                     call_once()
                 has_ended = not (transaction and transaction.is_active)
 
-        connection.info[_AT_CHECKIN] = call_once
+        connection.info[_AT_RELEASE] = call_once
         with suppress(RuntimeError):  # no thread can be started, which must not stop the commit
             threading.Thread(
                 target=partial(contextvars.copy_context().run, wait_and_call), name="jobkit-commit"
@@ -160,9 +160,9 @@ def _call_later(connection: Connection) -> Pending:
     return pending
 
 
-@event.listens_for(Pool, "checkin")
-def _checked_in(dbapi_connection: object, entry: ConnectionPoolEntry) -> None:
-    if call := entry.info.pop(_AT_CHECKIN, None):
+@event.listens_for(Pool, "reset")  # not "checkin", where a cancelled task would cost the pool a connection
+def _released(dbapi_connection: object, entry: ConnectionPoolEntry | None, state: PoolResetState) -> None:
+    if entry and (call := entry.info.pop(_AT_RELEASE, None)) and state.asyncio_safe:
         call()
 
 

@@ -11,6 +11,7 @@ from sqlalchemy.ext.horizontal_shard import ShardedSession
 from sqlalchemy.orm import Session, scoped_session
 
 from jobkit_core.model.errors import ConfigurationError, InvalidJob
+from jobkit_core.pipeline.handover import Handover
 from jobkit_core.pipeline.threads import Loops, blocking, running_loop
 from jobkit_core.stores.contract import Joined, Store
 from jobkit_core.stores.sql import sqlite_sessions
@@ -29,8 +30,9 @@ class UserSession:
             )
         self.session = session
         self.sync = _sync_side(session)
-        self.keeps_snapshot = False
-        """Set by `complete_in`: the commit would fail if anything else wrote the job's row meanwhile."""
+        # `complete_in` sets these two.
+        self.handover: Handover | None = None
+        self.keeps_snapshot = False  # its commit would fail if anything else wrote the job's row meanwhile
 
     @property
     def is_async(self) -> bool:

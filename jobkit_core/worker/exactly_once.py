@@ -3,7 +3,6 @@
 import logging
 import time
 from functools import partial
-from weakref import WeakKeyDictionary
 
 from sqlalchemy import Connection, Engine
 from sqlalchemy.orm import Session
@@ -11,16 +10,14 @@ from sqlalchemy.orm import Session
 from jobkit_core.client.backend import Backend
 from jobkit_core.model.errors import ConfigurationError, JobCancelled
 from jobkit_core.model.job import SUCCEEDED, Job
+from jobkit_core.pipeline.handover import Handover
 from jobkit_core.pipeline.recorder import LOCKED_PAUSE, Change, Changed, reapply
 from jobkit_core.pipeline.sessions import SyncSide, UserSession, bind_of, connection_of, elsewhere, join
 from jobkit_core.stores.contract import Jobs, Store
-from jobkit_core.stores.sql.sqlite_sessions import began_without_the_write_lock
+from jobkit_core.stores.sql.sqlite_sessions import begins_without_the_write_lock
 from jobkit_core.worker.attempt import Attempt, Stop
-from jobkit_core.worker.handover import Handover
 
 log = logging.getLogger("jobkit")
-
-_handovers: WeakKeyDictionary[UserSession, Handover] = WeakKeyDictionary()
 
 
 def enlist(attempt: Attempt, given: object, store: Store) -> None:
@@ -44,28 +41,33 @@ def enlist(attempt: Attempt, given: object, store: Store) -> None:
         session.keeps_snapshot = _keeps_snapshot(bind)
         if not session.is_async:  # an async one is checked when it begins, or else before its commit
             check(connection_of(sync))
-    _handovers[session] = Handover(sync, check)
+    session.handover = Handover(sync, check)
     attempt.session = session
 
 
 async def commit(attempt: Attempt, session: UserSession, backend: Backend, on_loop: bool) -> None:
-    handover = _handovers.pop(session)
-    handover.end()
-    handover.check_open()
+    if handover := _take_over(session):
+        handover.check_open()
     await session.run(partial(_commit, attempt, backend.store), on_loop, backend.loops)
 
 
 async def roll_back(session: UserSession, backend: Backend, on_loop: bool) -> None:
-    if handover := _handovers.pop(session, None):
-        handover.end()
+    _take_over(session)
     try:
         await session.run(lambda sync: sync.rollback(), on_loop, backend.loops)
     except Exception:
         log.exception("The session of complete_in could not be rolled back")
 
 
+def _take_over(session: UserSession) -> Handover | None:
+    handover, session.handover = session.handover, None
+    if handover:
+        handover.end()
+    return handover
+
+
 def _check_can_write_later(connection: Connection) -> None:
-    if connection.dialect.name == "sqlite" and began_without_the_write_lock(connection):
+    if connection.dialect.name == "sqlite" and begins_without_the_write_lock(connection):
         raise ConfigurationError(
             "The session of complete_in begins its SQLite transaction before its first write, as with "
             "autocommit=False or an app's own BEGIN. Once it has read, the worker's next heartbeat would make its "

@@ -165,6 +165,18 @@ def test_a_sqlite_transaction_that_a_heartbeat_would_spoil_is_refused(make_kit, 
 
 
 @only_on("sqlite")
+def test_that_refusal_does_not_depend_on_other_writers(make_kit, engine, url):
+    def run(job, ctx):
+        with engine.connect() as rival, Session(bind) as session:
+            rival.exec_driver_sql("BEGIN IMMEDIATE")
+            ctx.complete_in(session)
+
+    bind = create_engine(url, connect_args=sqlite_autocommit(False))
+    assert_refused(make_kit(run), engine, "autocommit=False")
+    bind.dispose()
+
+
+@only_on("sqlite")
 def test_an_async_sqlite_transaction_of_that_kind_is_refused_at_its_first_statement(make_kit, engine, url):
     async def run(job, ctx):
         bind = create_async_engine(async_url(url), connect_args=sqlite_autocommit(False))

@@ -15,15 +15,17 @@ def commits_each_statement(connection: Connection) -> bool:
     return driver.isolation_level is None and not driver.in_transaction  # apps often send their own BEGIN
 
 
-def began_without_the_write_lock(connection: Connection) -> bool:
+def begins_without_the_write_lock(connection: Connection) -> bool:
     """Once such a transaction has read, any other connection's commit makes its writes fail.
 
-    The driver does not tell who holds the lock, so this tries to take it. While a third writer has it, the
-    answer is no.
+    The driver does not tell which kind of BEGIN an app has sent, so this tries to take the lock. While a third
+    writer has it, a plain BEGIN goes unnoticed.
     """
     driver: Any = connection.connection.driver_connection
     if not driver.in_transaction:
         return False
+    if _autocommit(connection.connection.dbapi_connection) is False:
+        return True
     file = connection.exec_driver_sql("PRAGMA database_list").all()[0].file
     with closing(sqlite3.connect(file, timeout=0)) as rival:
         try:

@@ -7,13 +7,12 @@ from sqlalchemy import Connection, event
 from sqlalchemy.orm import Session, SessionTransaction
 
 from jobkit_core.model.errors import ConfigurationError
-from jobkit_core.pipeline.sessions import SyncSide
 
 
 class Handover:
     """Keeps the handler from ending the transaction in a way that parts its effects from the job's success."""
 
-    def __init__(self, session: SyncSide, began: Callable[[Connection], None]) -> None:
+    def __init__(self, session: Session | Connection, began: Callable[[Connection], None]) -> None:
         """`began` is called with each connection on which a `Session` begins a transaction."""
         self._session = session
         self._began = began

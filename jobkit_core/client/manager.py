@@ -134,7 +134,10 @@ class StoreManager(JobManager):
             raise TypeError(str(error).replace(query_for.__name__, "find")) from None
 
     def _visible(self, id: str) -> list[Job]:
-        jobs = self._backend.store.get([job_id]) if (job_id := job_id_of(id)) else []
+        store, outbox = self._backend.store, self._backend.outbox
+        jobs = store.get([job_id]) if (job_id := job_id_of(id)) else []
+        if job_id and not jobs and outbox and outbox.catch_up():
+            jobs = store.get([job_id])
         return [job for job in jobs if self._tenant in (None, job.tenant)]
 
     def _required(self, id: str) -> Job:

@@ -33,7 +33,6 @@ def test_the_job_starts_after_the_commit_and_sees_the_row(make_kit, engine, sess
         job_id = kit.jobs.enqueue(Task(), session=session)
         assert kit.jobs.count() == 0
         session.commit()
-        eventually(kit.jobs.count)  # a connection's relay from the outbox comes a moment later
         assert kit.jobs.wait(job_id, PATIENCE).result == 1
 
 

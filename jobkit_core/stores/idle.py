@@ -63,6 +63,10 @@ class IdleConnections(Generic[C]):
     def is_quiet(self) -> bool:
         return self._load < _QUIET_LOAD
 
+    @property
+    def in_use(self) -> int:
+        return len(self._lent)
+
     def take(self, *, wait: bool = True) -> C:
         try:
             with self._lock:

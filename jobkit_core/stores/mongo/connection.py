@@ -105,7 +105,10 @@ class MongoConnection:
             with timeout(time_for_a_check(self._timeout)):
                 self.database.command("ping")
         except errors.NetworkTimeout:
-            self.close()  # the driver would go on to its other idle connections, which are as dead
+            # The driver would go on to its other idle connections, which are as dead. But the server may only be
+            # slow, and closing would then make every call under way start again.
+            if not self._turns.in_use:
+                self.close()
             raise
 
     def close(self) -> None:

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 from jobkit_core import ConfigurationError, JobKit, job
@@ -67,6 +69,19 @@ def test_a_stop_hands_an_isolated_job_back_and_leaves_no_process(start_worker, c
     supervisor.finish()
     eventually(lambda: all(is_gone(each.pid) for each in descendants))
     assert (client.get(job_id).state, client.get(job_id).attempts) == ("enqueued", 0)
+
+
+@on_sqlite
+def test_an_outage_while_its_process_starts_costs_a_job_nothing(spawn, client, url):
+    Path("mine.py").write_text(
+        "import os\nfrom jobkit_core import StoreUnavailable\nfrom tests.support.apps.isolated import kit\n"
+        "store, outages = kit.runtime.backend.store, [StoreUnavailable('away')] * 3\nnow = store.now\n"
+        "def away():\n    if outages:\n        raise outages.pop()\n    return now()\n"
+        "if os.path.exists('imported'):\n    store.now = away\nopen('imported', 'w').close()\n"
+    )
+    job_id = client.enqueue(Alone())
+    spawn("-m", "jobkit_core", "-A", "mine:kit", "worker", "--burst", url=url).finish()
+    assert (client.get(job_id).state, client.get(job_id).attempts) == ("succeeded", 1)
 
 
 def test_other_workers_leave_it_in_its_queue_and_drain_runs_it_in_place(make_kit, caplog):

@@ -16,6 +16,7 @@ from jobkit_core.cli.supervisor.child import failure_of, load_app
 from jobkit_core.cli.supervisor.messages import Failed, Options
 from jobkit_core.cli.supervisor.processes import OwnedProcess
 from jobkit_core.cli.supervisor.vitals import Vitals
+from jobkit_core.model.errors import StoreUnavailable
 from jobkit_core.model.job import Job, Notes
 from jobkit_core.model.transitions import Outcome
 from jobkit_core.pipeline.recorder import Changed
@@ -161,6 +162,14 @@ def _serve(pipe: Connection, options: Options) -> None:
             runner.tell(failure_of(error))
 
 
+def _has_read_clock(runtime: Runtime) -> bool:
+    """An attempt's outcome is timed by the store's clock."""
+    try:
+        return bool(runtime.backend.store.now())
+    except StoreUnavailable:
+        return False
+
+
 class _Runner:
     def __init__(self, pipe: Connection) -> None:
         self._pipe = pipe
@@ -170,7 +179,8 @@ class _Runner:
         self.stopping = threading.Event()
 
     def run(self, runtime: Runtime) -> None:
-        runtime.backend.store.now()  # an attempt's outcome is timed by the store's clock
+        while not _has_read_clock(runtime):  # an outage must not fail an attempt that has not begun
+            time.sleep(_GLANCE)
         performer = Performer(runtime.backend, lambda: None, is_stopping=self.stopping.is_set)
         start_thread("worker-link", lambda: self._listen(runtime))
         self.tell(None)

@@ -216,7 +216,7 @@ class PortableStore(SqlStore):
         return or_(*(c[field] == key for field in ("unique_key", "idempotency_key") if (key := getattr(job, field))))
 
     def _claim(self, connection: Connection, claim: Claim) -> list[Job]:
-        sizes = connection.execute(self._selects.only_sizes(self._claimable(claim))).all()
+        sizes = self._rows(connection, self._selects.only_sizes(self._claimable(claim)), {})
         claimed: list[Job] = []
         for ids in chunks([job_id for job_id, _ in first_page(sizes, itemgetter(1))[0]]):
             connection.execute(self._take(claim, ids))

@@ -60,7 +60,8 @@ class Selects:
         self._building = threading.Lock()
 
     def only_sizes(self, jobs: Select[Any]) -> Select[Any]:
-        return jobs.with_only_columns(self._tables.jobs.c.id, self._tables.size.label("size"))
+        columns: list[ColumnElement[Any]] = [self._tables.jobs.c.id, self._tables.size.label("size")]
+        return jobs.with_only_columns(*columns)
 
     def find(self, query: Query, limit: int, *, sizes: bool = False) -> Bound:
         def build() -> Select[Any]:

@@ -176,10 +176,13 @@ class Store(ABC):
         """The id and size of each job that `find` would return, in its order. Optional, as `sizes` is."""
         return [(job.id, job.characters) for job in self.find(query, limit)]
 
-    def page(self, query: Query, limit: int) -> Page:
-        """As `find`, but it stops at `PAGE_BYTES`. A job that changes meanwhile may be left out."""
+    def page(self, query: Query, limit: int, expected: int = 0) -> Page:
+        """As `find`, but it stops at `PAGE_BYTES`. A job that changes meanwhile may be left out.
+
+        `expected` is a guess at how many jobs fit. A good one saves round trips, and none changes the answer.
+        """
         # Most servers read a job to measure it, so a page of large jobs must not measure a whole `limit` of them.
-        step = min(_FIRST_STEP, limit)
+        step = min(max(_FIRST_STEP, 2 * expected), limit)
         while True:
             sizes = self.find_sizes(query, step)
             fitting, is_full = first_page(sizes, itemgetter(1))
@@ -262,14 +265,14 @@ def may_be_full(claimed: Iterable[Job]) -> bool:
 def pages(store: Store, query: Query, most: int = PAGE) -> Iterator[list[Job]]:
     """Every match, a page at a time. One state at a time, as indexes keep that order."""
     for states in [(state,) for state in query.states] if query.states else [query.states]:
-        rest = replace(query, states=states, order=Order.OLDEST)
+        rest, expected = replace(query, states=states, order=Order.OLDEST), 0
         while True:
-            jobs, resume = store.page(rest, most)
+            jobs, resume = store.page(rest, most, expected)
             if jobs:
                 yield jobs
             if resume is None:
                 break
-            rest = replace(rest, after=resume)
+            rest, expected = replace(rest, after=resume), len(jobs)
 
 
 def pages_by_id(store: Store, ids: Iterable[str]) -> Iterator[list[Job]]:

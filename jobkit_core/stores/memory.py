@@ -105,7 +105,7 @@ class MemoryStore(Store):
         with self._lock:
             return {job_id: self._jobs[job_id].characters for job_id in ids if job_id in self._jobs}
 
-    def page(self, query: Query, limit: int) -> Page:
+    def page(self, query: Query, limit: int, expected: int = 0) -> Page:
         return page_of(self.find(query, limit), limit)  # copies share their text, so they take little memory
 
     def count(self, query: Query, cap: int | None = None) -> int:

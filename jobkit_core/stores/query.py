@@ -3,10 +3,13 @@
 import json
 from dataclasses import dataclass
 from enum import Enum
+from operator import attrgetter
 
 from jobkit_core.model.job import ENQUEUED, FINISHED, UNFINISHED, Job
 
 EXACT_FIELDS = ("name", "queue", "tenant", "correlation_id", "batch_id", "owner", "parked_on")
+
+_exact, _UNSET = attrgetter(*EXACT_FIELDS), (None,) * len(EXACT_FIELDS)
 
 
 class Order(Enum):
@@ -69,7 +72,7 @@ class Query:
             (not self.states or job.state in self.states)
             and (self.before is None or job.id < self.before)
             and (self.after is None or job.id > self.after)
-            and all(getattr(self, field) in (None, getattr(job, field)) for field in EXACT_FIELDS)
+            and (_exact(self) == _UNSET or all(getattr(self, f) in (None, getattr(job, f)) for f in EXACT_FIELDS))
             and (self.parent_id is None or self.parent_id in job.parent_ids)
             and (self.key is None or self.key in (job.unique_key, job.idempotency_key))
             and job.owner not in self.not_owners

@@ -87,7 +87,7 @@ class RedisStore(DurableStore):
     def find(self, query: Query, limit: int) -> list[Job]:
         return list(islice(self._matching(query, limit), limit))
 
-    def page(self, query: Query, limit: int) -> Page:
+    def page(self, query: Query, limit: int, expected: int = 0) -> Page:
         return page_of(self._matching(query, limit), limit)
 
     def count(self, query: Query, cap: int | None = None) -> int:

@@ -7,15 +7,15 @@ busy handler. So statements return many rows as one JSON value.
 import os
 import sqlite3
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
 from pathlib import Path
 from threading import Event
 from typing import Any, TypeVar
 
-from pydantic_core import from_json
-from sqlalchemy import Connection, Select, event, func, select
+from pydantic_core import from_json, to_json
+from sqlalchemy import Connection, Select, bindparam, event, func, select
 from sqlalchemy.exc import DataError
 
 from jobkit_core.model.errors import ConfigurationError
@@ -28,6 +28,7 @@ from jobkit_core.stores.query import Query
 from jobkit_core.stores.sql.json_store import JsonSqlStore, Rows, Run, versions
 from jobkit_core.stores.sql.layout import SqlLayout
 from jobkit_core.stores.sql.packing import NULL, pack_one
+from jobkit_core.stores.sql.selects import shareable
 from jobkit_core.stores.sql.sqlite_connections import SqliteConnections, diagnose
 from jobkit_core.stores.sql.store import parse_url
 from jobkit_core.stores.sql.tables import NOT_ENQUEUED
@@ -69,6 +70,11 @@ class SqliteStore(JsonSqlStore):
         return time.time_ns() // 1000
 
     known_now = _read_clock = now
+
+    def get(self, ids: Collection[str]) -> list[Job]:
+        """One statement for any number of ids, as each statement waits for its turn at the interpreter."""
+        listed = to_json(list(ids)).decode()
+        return self._read(lambda connection: self._jobs(connection, self._by_listed_ids, ids=listed)) if ids else []
 
     def update(self, jobs: Sequence[Job]) -> set[str]:
         if len(jobs) == 1:
@@ -184,6 +190,11 @@ class SqliteStore(JsonSqlStore):
 
     def _changed(self, run: Run, jobs: Sequence[Job]) -> set[str]:
         return set(_json_value(self._run(run, SqliteStore._changed_sql, versions(jobs))))
+
+    @cached_property
+    def _by_listed_ids(self) -> Select[Any]:
+        listed = func.json_each(bindparam("ids")).table_valued("value")
+        return shareable(self._for_rows(self._tables.whole_jobs.where(self._tables.jobs.c.id.in_(select(listed)))))
 
     @cached_property
     def _ready(self) -> str:

@@ -54,7 +54,8 @@ def test_round_trips_do_not_grow_with_the_batch_and_writes_are_journalled(store,
         jobs = store.claim(Claim("default", size, "worker", "token", NOW))
         assert store.update([replace(jobs[0], version=9), *jobs[1:]]) == {jobs[0].id}
         assert store.delete(store.find(Query(), size)) == set()
-        return [next(iter(command)) for command in commands if "hello" not in command]  # that reads the clock
+        names = (next(iter(command)) for command in commands)
+        return [name for name in names if name not in ("hello", "ping")]  # those read the clock and check a connection
 
     store.count(Query())
     assert trips(3) == trips(1000)

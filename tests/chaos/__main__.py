@@ -27,10 +27,11 @@ def median_and_longest(seconds):
 
 
 parser = argparse.ArgumentParser(prog="python -m tests.chaos", description=__doc__)
-parser.add_argument("--stores", nargs="+", choices=list(SERVERS), default=["sqlite", "postgres", "redis", "mysql"])
+parser.add_argument("--stores", nargs="+", choices=list(SERVERS), default=[name for name in SERVERS if name != "mongo"])
 parser.add_argument("--jobs", type=int, default=500_000)
 parser.add_argument("--faults", type=int, default=200)
 parser.add_argument("--pause", type=float, default=SLOWDOWN, help="mean seconds between faults")
+parser.add_argument("--only", nargs="+", metavar="NAME", help="faults and drills, by their names in the source")
 parser.add_argument("--seed", type=int, default=1)
 parser.add_argument("--small-disk", type=small_disk, help="a file system to keep SQLite on, and to fill for real")
 parser.add_argument(
@@ -49,9 +50,9 @@ for option, store in (("small_disk", "sqlite"), ("open_transaction", "postgres")
 
 print(
     "| run | jobs | faults | lost | broken promises | attempts repeated | failed for five crashes "
-    "| s to run again: median, longest | of those, s with a worker up | minutes |"
+    "| s to run again: median, longest | of those, s with a worker up | peak MB | minutes |"
 )
-print("|---|--:|--:|--:|--:|--:|--:|--:|--:|--:|")
+print("|---|--:|--:|--:|--:|--:|--:|--:|--:|--:|--:|")
 failed = False
 for store in stores:
     folder, began = Path(tempfile.mkdtemp(prefix="jobkit-chaos-")), time.monotonic()
@@ -62,7 +63,7 @@ for store in stores:
         f"| {sum(map(len, verdict.broken.values()))} | {verdict.repeats:,} | {verdict.crashed_out} "
         f"| {median_and_longest([each.seconds for each in verdict.recoveries])} "
         f"| {median_and_longest([each.served for each in verdict.recoveries])} "
-        f"| {(time.monotonic() - began) / 60:.0f} |",
+        f"| {verdict.peak_memory >> 20} | {(time.monotonic() - began) / 60:.0f} |",
         flush=True,
     )
     print(f"{store}: the log is in {folder}.", file=sys.stderr)

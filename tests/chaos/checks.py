@@ -1,19 +1,27 @@
 """Compares the ledger with the store. Each check yields the broken promises that it finds."""
 
+import math
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from functools import cache
-from itertools import combinations
+from itertools import combinations, permutations
 from typing import NamedTuple
 
-from tests.chaos.workload import AT_ONCE, LEASE, PER_SECOND, SLOTS
+from tests.chaos.real_work import TIMEOUT
+from tests.chaos.workload import AT_ONCE, GRACE, LEASE, PER_SECOND, SLOTS, SLOWDOWN
+
+MOST_MEMORY = 250 * 2**20
+# These are far longer than what JobKit needs, so that a busy machine breaks no check.
+TIME_TO_STORE = 1.5 * LEASE
+TIME_TO_KILL = 10 * SLOWDOWN
+TIME_TO_FOLLOW_THE_CLOCK = 50  # a process reads it every 15 seconds, and an outage can make it miss a reading or two
 
 
 class Stored(NamedTuple):
     state: str
     result: object
     successes: int
-    error: str | None
+    errors: list[str]  # the types in its history
 
 
 @cache
@@ -21,15 +29,34 @@ def _lapses(life):
     return life.lapses()
 
 
+def _next_lapse(run):
+    # A worker may be frozen between its look at the lease and its first line in the ledger.
+    return min((start for start, end in _lapses(run.life) if end > run.started_at - LEASE), default=math.inf)
+
+
 def held_until(run):
     """When the attempt ended, its process did, or its lease lapsed."""
-    # A worker may be frozen between its look at the lease and its first line in the ledger.
-    lapses = (start for start, end in _lapses(run.life) if end > run.started_at - LEASE)
-    return min(run.ended_at, run.life.ended_at, *lapses)
+    return min(run.ended_at, run.life.ended_at, _next_lapse(run))
+
+
+def kept_its_job(run):
+    """Whether its lease held from its start to the end of its process."""
+    return _next_lapse(run) >= run.life.ended_at
+
+
+def in_a_failover(ledger, start, end):
+    return any(start < until and end > since for since, until in ledger.failovers)
+
+
+def claimed_in_a_failover(ledger, runs):
+    """Such a claim may be lost. The job then runs again, even at once and under the same number."""
+    return any(in_a_failover(ledger, run.started_at - LEASE, run.started_at) for run in runs)
 
 
 def lost(ledger, stored, effects):
-    yield from (job_id for job_id in ledger.accepted if job_id not in stored)
+    for job_id, call in ledger.accepted.items():
+        if job_id not in stored and not in_a_failover(ledger, *call):
+            yield job_id
     for job_id, job in stored.items():
         if job.state == "succeeded" and job.result is not None and job_id not in ledger.runs:
             yield f"{job_id} succeeded without running"
@@ -46,14 +73,25 @@ def ran_after_a_rollback(ledger, stored, effects):
 
 def overlapped(ledger, stored, effects):
     for job_id, runs in ledger.runs.items():
-        for one, other in combinations(runs, 2):
+        for one, other in () if claimed_in_a_failover(ledger, runs) else combinations(runs, 2):
             if max(one.started_at, other.started_at) < min(held_until(one), held_until(other)):
                 yield f"{job_id}, claims {one.claim} and {other.claim}"
 
 
+def taken_from_a_live_worker(ledger, stored, effects):
+    """An attempt returned, and its worker worked on under an unbroken lease, yet the job ran again."""
+    for job_id, runs in ledger.runs.items():
+        # A stop may overtake the end of an async or isolated attempt, and an effect's commit may fail.
+        if runs[0].name in ("Work", "Limited", "Paced", "Tick") and not claimed_in_a_failover(ledger, runs):
+            for one, other in permutations(runs, 2):
+                worked_until = min(one.life.ended_at, _next_lapse(one))
+                if one.returned and one.claim < other.claim and other.started_at + LEASE < worked_until:
+                    yield f"{job_id}, claims {one.claim} and {other.claim}"
+
+
 def fenced_write_landed(ledger, stored, effects):
     for job_id, runs in ledger.runs.items():
-        job = stored.get(job_id)
+        job = None if claimed_in_a_failover(ledger, runs) else stored.get(job_id)
         if job and (job.successes > 1 or (job.state == "succeeded" and job.result != max(run.claim for run in runs))):
             yield f"{job_id}: {job}, claims {[run.claim for run in runs]}"
 
@@ -74,10 +112,14 @@ def limit_exceeded(ledger, stored, effects):
     running = 0
     for at, change in sorted(edge for start, end in spans if start < end for edge in ((start, 1), (end, -1))):
         running += change
-        if running > AT_ONCE:
+        if running > AT_ONCE and not in_a_failover(ledger, at - 2 * LEASE, at):
             yield f"{running} at once at {at}"
     starts = sorted(run.started_at for run in runs if run.name == "Paced")
     for first, at in enumerate(starts):
+        # A rate's window is on the store's clock, so a step forward ends it early.
+        stepped = any(-1 < at - step < TIME_TO_FOLLOW_THE_CLOCK for step in ledger.clock_steps)
+        if stepped or in_a_failover(ledger, at - LEASE, at + 1):
+            continue
         # A stalled worker notes its starts late, which can move a slotful of them into the next window.
         if (count := bisect_right(starts, at + 0.9) - first) > PER_SECOND + SLOTS:
             yield f"{count} starts in a second at {at}"
@@ -86,17 +128,102 @@ def limit_exceeded(ledger, stored, effects):
 def doubled(ledger, stored, effects):
     ticks = Counter(runs[0].tick for runs in ledger.runs.values() if runs[0].name == "Tick")
     yield from (f"the tick at {tick}" for tick, jobs in ticks.items() if jobs > 1)
-    yield from (f"the key {key}" for key, ids in ledger.keyed.items() if len(ids) > 1)
+    # A job that is gone is for `lost` to judge.
+    yield from (f"the key {key}" for key, ids in ledger.keyed.items() if sum(each in stored for each in ids) > 1)
 
 
 def ran_too_early(ledger, stored, effects):
     for child, parents in ledger.parents.items():
         for run in ledger.runs.get(child, ()):
-            for parent in parents:
+            for parent in () if claimed_in_a_failover(ledger, [run]) else parents:
                 job = stored.get(parent)
                 ends = [each.ended_at for each in ledger.runs.get(parent, ()) if job and each.claim == job.result]
                 if not (ends and ends[0] <= run.started_at):
                     yield f"{child} before {parent}"
+
+
+def _repeats(ledger):
+    """The attempts that returned, in a process that a drill then ended, and whose job ran again all the same."""
+    for job_id, runs in ledger.runs.items():
+        for run in runs if len(runs) > 1 and runs[0].name != "Effect" else ():  # its commit may still fail
+            ran_again = any(other.claim > run.claim for other in runs)
+            had_time = _next_lapse(run) >= min(run.life.ended_at, run.ended_at + TIME_TO_STORE)
+            if ran_again and run.returned and run.started_at > run.life.calm_since and had_time:
+                yield job_id, run
+
+
+def repeated_after_a_clean_stop(ledger, stored, effects):
+    for job_id, run in _repeats(ledger):
+        if run.life.stopped_at and run.ended_at < run.life.stopped_at + GRACE:
+            yield f"{job_id}, a {run.name}"
+
+
+def repeated_long_after_it_ended(ledger, stored, effects):
+    for job_id, run in _repeats(ledger):
+        if run.life.killed_at and run.ended_at < run.life.killed_at - TIME_TO_STORE:
+            yield f"{job_id} ended {run.life.killed_at - run.ended_at:.1f} s before the kill"
+
+
+def retry_used_without_cause(ledger, stored, effects):
+    for job_id, runs in ledger.runs.items():
+        errors = set(stored[job_id].errors if job_id in stored else ()) - {"MeantToFail", "WorkerCrashed"}
+        match runs[0].name:
+            case "Effect" | "Hanging" | "HangingWithGil" | "IsolatedHanging":  # these have checks of their own
+                continue
+            case "Forking":
+                errors.discard("OSError")  # a pool's locks are files, which a full disk refuses
+            case "Late" if any(min(run.life.ended_at, _next_lapse(run)) < run.ended_at + LEASE for run in runs):
+                errors.discard("JobTimeout")  # it was overdue, and a fault kept its outcome from the store
+        if errors:
+            yield f"{job_id}, a {runs[0].name}: {sorted(errors)}"
+
+
+def descendant_survived(ledger, stored, effects):
+    for each in ledger.descendants:
+        if each.life.ended_at > each.parent.ended_at + TIME_TO_KILL:
+            yield f"one of {each.job_id} outlived its worker by {each.life.ended_at - each.parent.ended_at:.0f} s"
+        runs = ledger.runs.get(each.job_id, ())
+        if all("Hanging" in run.name and (run.life is not each.parent or kept_its_job(run)) for run in runs):
+            for run in runs:
+                if run.attempt > 1 and each.life.ended_at > run.started_at + LEASE:
+                    yield f"one of {each.job_id} ran beside the next attempt"
+
+
+def stalled_call_repeated(ledger, stored, effects):
+    for job_id, runs in ledger.runs.items():
+        if runs[0].name == "Stalling" and len(runs) > 1:
+            yield f"{job_id} started {len(runs)} times"
+
+
+def hang_not_ended(ledger, stored, effects):
+    """The first attempt must start once, be killed soon after its timeout, and count as failed."""
+    for job_id, runs in ledger.runs.items():
+        if "Hanging" in runs[0].name and (job := stored.get(job_id)):
+            first = [run for run in runs if run.attempt == 1]
+            # A busy machine can make any lease lapse. But to renew that of a stalled process is the supervisor's task.
+            if runs[0].name != "HangingWithGil" and not all(map(kept_its_job, first)):
+                continue
+            lasted = max((run.life.ended_at - run.started_at for run in first), default=0)
+            if len(first) > 1 or lasted > TIMEOUT + TIME_TO_KILL or not job.errors:
+                yield f"{job_id}: {len(first)} first attempts, of up to {lasted:.0f} s, and {job}"
+
+
+def not_isolated(ledger, stored, effects):
+    runs = [(job_id, run) for job_id, runs in ledger.runs.items() for run in runs]
+    lives = {run.life: [] for _, run in runs if run.name.startswith("Isolated")}
+    for job_id, run in runs:
+        lives.get(run.life, []).append((job_id, run))
+    for together in lives.values():
+        together.sort(key=lambda each: each[1].started_at)
+        running = []
+        for job_id, run in together:
+            running = [*(other for other in running if other.ended_at > run.started_at), run]
+            if len(running) > 1 and any(other.name.startswith("Isolated") for other in running):
+                yield f"{job_id} made {[other.name for other in running]} in one process"
+
+
+def too_much_memory(ledger, stored, effects):
+    yield from (f"{life.peak_memory >> 20} MB" for life in ledger.lives if life.peak_memory > MOST_MEMORY)
 
 
 CHECKS = [
@@ -104,11 +231,20 @@ CHECKS = [
     stranded,
     ran_after_a_rollback,
     overlapped,
+    taken_from_a_live_worker,
     fenced_write_landed,
     effect_not_exactly_once,
     limit_exceeded,
     doubled,
     ran_too_early,
+    repeated_after_a_clean_stop,
+    repeated_long_after_it_ended,
+    retry_used_without_cause,
+    descendant_survived,
+    stalled_call_repeated,
+    hang_not_ended,
+    not_isolated,
+    too_much_memory,
 ]
 
 

@@ -1,31 +1,40 @@
-"""The processes of a fault run, and the faults that befall them."""
+"""The processes of a fault run."""
 
-import errno
 import os
-import resource
 import signal
 import subprocess
 import sys
 import threading
 import time
+from collections import defaultdict
 from contextlib import ExitStack, suppress
 
-from tests.chaos.ledger import Life
-from tests.chaos.workload import LEASE
+import psutil
+
+from tests.chaos.checks import TIME_TO_KILL
+from tests.chaos.workload import LEASE, SLOWDOWN
 from tests.support.processes import ROOT
 from tests.support.proxy import Proxy
 
-PAST_THE_LEASE = 2 * LEASE + 1
+_PATIENCE = 120 * SLOWDOWN
+
+
+def send(number, processes):
+    """psutil makes sure that a pid has not gone to another process."""
+    for process in filter(None, processes):
+        with suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
 
 
 class Seat:
-    """A place that always has a process in it, with its own way to the store."""
+    """A place that always has a process in it, with its own way to the store. That process may be a supervisor."""
 
-    def __init__(self, cluster, program, arguments):
+    def __init__(self, cluster, arguments, supervised=False):
         self._cluster = cluster
-        self._program = program
         self._arguments = arguments
-        self.proxy = cluster.exit.enter_context(Proxy(cluster.server.port)) if cluster.server else None
+        self._lives = {}
+        self.supervised = supervised
+        self.proxy = cluster.exit.enter_context(Proxy(cluster.server.port)) if cluster.has_proxies else None
         self.skew = 0
         self.process = None
         self.busy_until = 0.0
@@ -33,9 +42,10 @@ class Seat:
     def start(self):
         cluster = self._cluster
         url = self.proxy.route(cluster.url) if self.proxy else cluster.url
-        self.life = life = Life()
+        self._lives = lives = {}
         self.process = process = subprocess.Popen(
-            [sys.executable, "-m", f"tests.chaos.{self._program}", *map(str, self._arguments(self))],
+            [sys.executable, "-m", *map(str, self._arguments(self))],
+            cwd=cluster.folder,
             env={**os.environ, "PYTHONPATH": str(ROOT), "JOBKIT_URL": url},
             stdout=subprocess.PIPE,
             stderr=cluster.log,
@@ -44,38 +54,57 @@ class Seat:
 
         def follow():
             with process.stdout as lines:
-                cluster.ledger.follow(life, lines)
-            life.ended_at = min(life.ended_at, time.monotonic())
+                cluster.ledger.follow(lines, lives)
 
-        cluster.followers.append(threading.Thread(target=follow))
+        cluster.followers.append(threading.Thread(target=follow, daemon=True))
         cluster.followers[-1].start()
 
+    def living(self):
+        """Its processes that run the app, which a supervisor does not."""
+        return [life for life in list(self._lives.values()) if life.process]
+
+    def tree(self):
+        """Its process and all under it, parents first."""
+        with suppress(psutil.NoSuchProcess):
+            if self.process.poll() is None:
+                return [root := psutil.Process(self.process.pid), *root.children(recursive=True)]
+        return []
+
     def kill(self):
-        self.life.killed_at = self.life.ended_at = time.monotonic()
-        self.process.kill()
-        self.process.wait()
+        """It spares a supervisor."""
+        for life in self.living():
+            life.look()
+            life.killed_at = life.ended_at
+            send(signal.SIGKILL, [life.process])
+        if not self.supervised:
+            self.process.kill()
+            self.process.wait()
 
 
 class Cluster:
-    def __init__(self, url, server, ledger, log, pick, producer_arguments, without, small_disk):
-        self.url, self.server, self.ledger, self.log = url, server, ledger, log
+    def __init__(self, url, server, ledger, folder, pick, production, producers, supervised, without):
+        self.url, self.server, self.ledger, self.folder = url, server, ledger, folder
+        self.has_proxies = bool(server) and "sentinel" not in url  # Sentinel hands out the servers' own addresses
         self.exit = ExitStack()
+        self.log = self.exit.enter_context((folder / "processes.log").open("a"))
         self.followers = []
-        self.surprises = []
-        self._pick = pick
-        self._small_disk = small_disk
+        self.surprises = defaultdict(list)
         self._undo = []
-        self.workers = [Seat(self, "worker", lambda seat: (seat.skew, without)) for _ in range(3)]
-        self.producers = [Seat(self, "producer", lambda seat: (pick.random(), *producer_arguments)) for _ in range(2)]
-        self.faults = [self.kill_9, self.kill_9, self.sigterm, self.sigstop, self.kill_producer]
-        if server:
-            self.faults += [self.cut, self.freeze, self.lose_replies, self.skew, self.restart_store, self.kill_store]
-        elif small_disk:
-            self.faults.append(self.fill_disk)
-        elif hasattr(resource, "prlimit"):
-            self.faults.append(self.refuse_writes)
+        self._over = threading.Event()
+
+        def worker(seat):
+            if seat.supervised:
+                return "jobkit_core", "--app", f"tests.chaos.worker:worker_kit({seat.skew}, {without!r})", "worker"
+            return "tests.chaos.worker", seat.skew, without
+
+        self.workers = [Seat(self, worker, supervised=number < supervised) for number in range(3)]
+        self.producers = [
+            Seat(self, lambda _: ("tests.chaos.producer", pick.random(), *production)) for _ in range(producers)
+        ]
 
     def __enter__(self):
+        threading.Thread(target=self._watch, daemon=True).start()
+        self.tend(0)
         return self
 
     def __exit__(self, *exc_info):
@@ -86,9 +115,19 @@ class Cluster:
         for seat in self.workers:
             with suppress(subprocess.TimeoutExpired):
                 seat.process.wait(10 * LEASE)
-            seat.process.kill()
+            send(signal.SIGKILL, seat.tree())
+            seat.process.wait()
+        # What is still alive after this has outlived its worker for long enough to fail the run.
+        deadline = time.monotonic() + TIME_TO_KILL + 1
+        while self._left_behind() and time.monotonic() < deadline:
+            time.sleep(0.05)
+        send(signal.SIGKILL, self._left_behind())
+        deadline = time.monotonic() + _PATIENCE
         for follower in self.followers:
-            follower.join()
+            follower.join(deadline - time.monotonic())
+        if any(follower.is_alive() for follower in self.followers):
+            self.surprises["descendant_survived"].append("one that the ledger does not know keeps its output open")
+        self._over.set()
         self.exit.close()
 
     def tend(self, seconds):
@@ -102,96 +141,42 @@ class Cluster:
             for seat in (*self.workers, *self.producers):
                 if seat.process is None or seat.process.poll() is not None:
                     if seat.process and seat.process.returncode not in (0, 1, -signal.SIGKILL, -signal.SIGTERM):
-                        self.surprises.append(f"{seat.process.args} ended with {seat.process.returncode}")
+                        self.surprises["process_died"].append(f"{seat.process.args}: {seat.process.returncode}")
                     seat.start()
             if now >= deadline:
                 return
             time.sleep(0.05)
 
+    def tend_until(self, condition, what):
+        deadline = time.monotonic() + _PATIENCE
+        while not condition():
+            if time.monotonic() > deadline:
+                self.surprises["never_happened"].append(what)
+                return
+            self.tend(0.1)
+
     def await_work(self):
         """On a busy machine the faults would come faster than processes start, and find nothing to interrupt."""
-        for seats in (self.workers, self.producers):
-            while not any(seat.life.has_started and seat.process.poll() is None for seat in seats):
-                self.tend(0.1)
+        self.tend_until(lambda: any(life.beats for seat in self.workers for life in seat.living()), "a worker started")
+        self.tend_until(lambda: any(seat.living() for seat in self.producers), "a producer started")
+
+    def later(self, seconds, undo):
+        self._undo.append((time.monotonic() + seconds, undo))
 
     def heal(self):
         while self._undo:
             self._undo.pop()[1]()
+        for seat in self.workers + self.producers if self.has_proxies else ():
+            seat.proxy.lose_replies(0)
 
     def stop_producing(self):
         while self.producers:
             self.producers.pop().kill()
 
-    def kill_9(self):
-        self._victim(self.workers).kill()
+    def _left_behind(self):
+        lives = [*self.ledger.lives, *(each.life for each in self.ledger.descendants)]
+        return [process for life in lives if (process := life.process)]
 
-    def sigterm(self):
-        self._victim(self.workers).process.terminate()
-
-    def sigstop(self):
-        process = self._victim(self.workers, PAST_THE_LEASE).process
-        process.send_signal(signal.SIGSTOP)
-        self._later(PAST_THE_LEASE, lambda: process.send_signal(signal.SIGCONT))
-
-    def kill_producer(self):
-        self._victim(self.producers).kill()
-
-    def skew(self):
-        seat = self._victim(self.workers)
-        seat.skew = self._pick.choice([-3600, -10, 10, 3600])
-        seat.process.terminate()
-
-    def cut(self):
-        self._victim(self.workers + self.producers).proxy.cut()
-
-    def freeze(self):
-        seconds = self._pick.choice([LEASE / 4, PAST_THE_LEASE])
-        proxy = self._victim(self.workers + self.producers, seconds).proxy
-        proxy.freeze()
-        self._later(seconds, proxy.thaw)
-
-    def lose_replies(self):
-        for seat in self.workers + self.producers:
-            seat.proxy.lose_replies(self._pick.randint(1, 4))
-
-    def restart_store(self):
-        self.server.stop("fast")
-        self.server.start()
-
-    def kill_store(self):
-        self.server.kill()
-        self.tend(self._pick.choice([0, LEASE * 1.5]))
-        self.server.start()
-
-    def fill_disk(self):
-        """SQLite goes on while it can reuse room in its files, so this lasts longer than the other faults."""
-        ballast = self._small_disk / "ballast"
-        try:
-            with ballast.open("ab", buffering=0) as file:
-                while True:
-                    file.write(bytes(2**20))
-        except OSError as error:
-            if error.errno != errno.ENOSPC:
-                raise
-        self._later(PAST_THE_LEASE, lambda: ballast.unlink(missing_ok=True))
-
-    def refuse_writes(self):
-        """A limit on file size stands in for a full disk, as it needs no privilege."""
-        processes = [seat.process for seat in self.workers + self.producers]
-
-        def limit(size):
-            for process in processes:
-                if process.poll() is None:
-                    resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
-
-        limit(0)
-        self._later(self._pick.choice([0.5, LEASE * 1.5]), lambda: limit(resource.RLIM_INFINITY))
-
-    def _victim(self, seats, for_seconds=0):
-        now = time.monotonic()
-        seat = self._pick.choice([seat for seat in seats if seat.busy_until <= now] or seats)
-        seat.busy_until = max(seat.busy_until, now + for_seconds)
-        return seat
-
-    def _later(self, seconds, undo):
-        self._undo.append((time.monotonic() + seconds, undo))
+    def _watch(self):
+        while not self._over.wait(0.05):
+            self.ledger.look()

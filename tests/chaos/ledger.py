@@ -1,9 +1,13 @@
-"""What the processes of a fault run said that they did."""
+"""What the processes of a fault run said that they did, and what was seen of them from outside."""
 
 import math
+import time
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import pairwise
+
+import psutil
 
 from tests.chaos.workload import LEASE
 
@@ -12,10 +16,23 @@ from tests.chaos.workload import LEASE
 class Life:
     """One process."""
 
+    process: psutil.Process | None = None  # until it is seen to have ended
+    ended_at: float = 0.0  # when it was last known to be alive, so never later than its real end
+    peak_memory: int = 0
     beats: list[tuple[float, float]] = field(default_factory=list)  # sent, and answered
-    has_started: bool = False
     killed_at: float | None = None
-    ended_at: float = math.inf
+    stopped_at: float | None = None  # by a drill
+    calm_since: float = math.inf  # from then to its end, nothing befell it but a drill's stop or kill
+
+    def look(self):
+        if process := self.process:
+            now = time.monotonic()
+            with suppress(psutil.NoSuchProcess):
+                if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                    self.peak_memory = max(self.peak_memory, process.memory_info().rss)
+                    self.ended_at = max(self.ended_at, now)
+                    return
+            self.process = None
 
     def lapses(self):
         """The spans in which its lease had run out. The margin is for the error in reading a server's clock."""
@@ -38,36 +55,73 @@ class Run:
     tick: float
     started_at: float
     ended_at: float = math.inf
+    returned: bool = False
+
+
+@dataclass
+class Descendant:
+    """A process that a handler started."""
+
+    life: Life
+    parent: Life
+    job_id: str
 
 
 class Ledger:
     def __init__(self):
-        self.accepted = set()
+        self.accepted = {}  # for each id, when its call began and ended
         self.withdrawn = set()
         self.keyed = defaultdict(set)
         self.parents = defaultdict(list)
         self.runs = defaultdict(list)
         self.lives = []
+        self.descendants = []
+        self.clock_steps = []
+        self.failovers = []  # the spans in which a write may have gone to a primary that was being replaced
+        self._living = set()
 
-    def follow(self, life, lines):
-        self.lives.append(life)
+    def look(self):
+        for life in self._living.copy():
+            life.look()
+            if not life.process:
+                self._living.remove(life)
+
+    def follow(self, lines, lives):
+        """Reads what a process and those under it write. Each that writes is added to `lives`, under its pid."""
         for line in lines:
-            at, event, *words = line.split()
-            life.has_started = True
+            at, pid, event, *words = line.split()
+            at = float(at)
+            if event == "born":
+                lives[pid] = self._watch(pid)
+                self.lives.append(lives[pid])
+                for ancestor in lives.keys() & words:  # a process for isolated jobs lives by its worker's lease
+                    lives[pid].beats = lives[ancestor].beats
+            life = lives[pid]
+            life.ended_at = max(life.ended_at, at)
             match event:
                 case "start":
                     job_id, claim, name, attempt, tick = words
-                    self.runs[job_id].append(Run(life, int(claim), name, int(attempt), float(tick), float(at)))
-                case "end":
+                    self.runs[job_id].append(Run(life, int(claim), name, int(attempt), float(tick), at))
+                case "returned" | "raised":
                     claim = int(words[1])
-                    next(run for run in self.runs[words[0]] if run.claim == claim).ended_at = float(at)
+                    run = [run for run in self.runs[words[0]] if run.life is life and run.claim == claim][-1]
+                    run.ended_at, run.returned = at, event == "returned"
+                case "descendant":
+                    self.descendants.append(Descendant(self._watch(words[1]), life, words[0]))
                 case "beat":
-                    life.beats.append((float(words[0]), float(at)))
+                    life.beats.append((float(words[0]), at))
                 case "accepted":
-                    self.accepted.update(words)
+                    self.accepted.update(dict.fromkeys(words[1:], (float(words[0]), at)))
                 case "withdrawn":
                     self.withdrawn.update(words)
                 case "keyed":
                     self.keyed[words[0]].add(words[1])
                 case "follows":
                     self.parents[words[0]] += words[1:]
+
+    def _watch(self, pid):
+        life = Life()
+        with suppress(psutil.NoSuchProcess):
+            life.process = psutil.Process(int(pid))
+            self._living.add(life)
+        return life

@@ -1,22 +1,26 @@
-"""A producer process. Its arguments are a seed, plain jobs per round, and whether the store is SQL."""
+"""A producer process. Its arguments are a seed, plain jobs per round, and the names of the optional kinds of job."""
 
 import random
 import sys
 import time
 from contextlib import suppress
+from contextvars import ContextVar
 
 from sqlalchemy.exc import SQLAlchemyError
 from sqlalchemy.orm import Session
 
 from jobkit_core import StoreUnavailable
-from tests.chaos.workload import SLOWDOWN, AsyncWork, Effect, Limited, Paced, Work, app_engine, new_kit, note
+from tests.chaos.app import new_kit
+from tests.chaos.real_work import Converting, Forking, Isolated
+from tests.chaos.workload import SLOWDOWN, AsyncWork, Effect, Limited, Paced, Work, app_engine, note
 
 ROUND = 0.5 * SLOWDOWN**2  # more than the rest, as most of a round's jobs take round trips of their own
+began = ContextVar("began")  # no later than the call that is under way
 
 
 def accepted(*ids):
     for start in range(0, len(ids), 100):  # a line must fit one atomic write to a pipe
-        note("accepted", *ids[start : start + 100])
+        note("accepted", began.get(), *ids[start : start + 100])
 
 
 def plain(jobs, pick, count):
@@ -30,7 +34,7 @@ def slow_failing_and_delayed(jobs, pick, count):
 
 
 def limited(jobs, pick, count):
-    accepted(*jobs.enqueue_many([Limited(seconds=0.1)] * 4 + [Paced()] * pick.choice([0, 0, 0, 25])))
+    accepted(*jobs.enqueue_many([Limited(seconds=0.1)] * 4 + [Paced()] * pick.choice([0, 0, 0, 0, 0, 25])))
 
 
 def keyed(jobs, pick, count):
@@ -61,15 +65,29 @@ def in_a_transaction(jobs, pick, count):
             accepted(*ids)
 
 
-def main(seed, count, is_sql):
+def forking(jobs, pick, count):
+    if pick.random() < 0.25:
+        accepted(jobs.enqueue(Forking(seconds=0.1)))
+
+
+def for_supervised_workers(jobs, pick, count):
+    accepted(jobs.enqueue(Converting(seconds=pick.uniform(0.5, 1.2))))
+    if pick.random() < 0.1:
+        accepted(jobs.enqueue(Isolated(seconds=0.2, failures=pick.randint(0, 1))))
+
+
+def main(seed, count, *optional):
+    note("born")
     jobs, pick = new_kit().jobs, random.Random(seed)
-    kinds = [plain, slow_failing_and_delayed, limited, keyed, workflow, *[in_a_transaction] * int(is_sql)]
+    kinds = [plain, slow_failing_and_delayed, limited, keyed, workflow, forking]
+    kinds += [kind for kind in (in_a_transaction, for_supervised_workers) if kind.__name__ in optional]
     while True:
-        began = time.monotonic()
+        next_round = time.monotonic() + ROUND
         for kind in kinds:
+            began.set(time.monotonic())
             with suppress(StoreUnavailable, SQLAlchemyError):
                 kind(jobs, pick, int(count))
-        time.sleep(max(0, began + ROUND - time.monotonic()))
+        time.sleep(max(0, next_round - time.monotonic()))
 
 
 if __name__ == "__main__":

@@ -10,12 +10,17 @@ import psycopg
 from sqlalchemy import create_engine, select
 
 from tests.chaos import checks, producer
+from tests.chaos.app import new_kit
+from tests.chaos.clock import own_clock
 from tests.chaos.cluster import Cluster
+from tests.chaos.drills import Drills
+from tests.chaos.faults import CLOCK_STEPS, Faults
 from tests.chaos.ledger import Ledger
-from tests.chaos.workload import effects, new_kit
+from tests.chaos.workload import effects
 from tests.support.sql import sync_url
 
 UNFINISHED = ["scheduled", "awaiting", "enqueued", "processing"]
+CLOCKS_THAT_STEP = ("postgresql://", "redis://", "mysql://")  # SQLite reads the machine's, and MongoDB may be emulated
 
 
 @dataclass
@@ -26,6 +31,7 @@ class Verdict:
     repeats: int
     crashed_out: int
     recoveries: list[checks.Recovery]
+    peak_memory: int
 
 
 def fault_run(
@@ -38,54 +44,83 @@ def fault_run(
     faults,
     pause=1.0,
     only=None,
+    leave_out=(),
+    producers=2,
+    supervised=2,
     without="nothing",
     patience=60,
     small_disk=None,
     open_transaction=False,
 ):
-    """`server` is `None` for SQLite. A job is stranded if `patience` seconds pass with no job finishing."""
+    """`server` is `None` for SQLite. A job is stranded if `patience` seconds pass with no job finishing.
+
+    `only` and `leave_out` name faults and drills. `supervised` of the three workers run under `jobkit worker`.
+    """
     pick, ledger, happened = random.Random(seed), Ledger(), Counter()
     is_sql = url.startswith(("sqlite", "postgresql", "mariadb", "mysql"))
-    per_round = round(jobs / (faults * pause) * producer.ROUND / 2)
+    per_round = round(jobs / (faults * pause) * producer.ROUND / producers)
+    production = [per_round, *["in_a_transaction"] * is_sql, *["for_supervised_workers"] * bool(supervised)]
+    if open_transaction:
+        leave_out = (*leave_out, "restart_store", "kill_store")
+
+    def is_wanted(name):
+        return (only is None or name in only) and name not in leave_out
+
     with ExitStack() as stack:
+        steps_clock = url.startswith(CLOCKS_THAT_STEP) and any(map(is_wanted, CLOCK_STEPS))
+        clock = stack.enter_context(own_clock(server)) if steps_clock else None
         kit = new_kit(url=url, store_timeout=60)
         stack.callback(kit.close)
         kit.jobs.count()
         engine = stack.enter_context(_effects_database(url)) if is_sql else None
-        log = stack.enter_context((folder / "processes.log").open("a"))
         if open_transaction:
             stack.enter_context(_one_transaction(url))
-        with Cluster(url, server, ledger, log, pick, (per_round, int(is_sql)), without, small_disk) as cluster:
-            kinds = [fault for fault in cluster.faults if only is None or fault.__name__ in only]
-            if open_transaction:
-                kinds = [fault for fault in kinds if fault not in (cluster.restart_store, cluster.kill_store)]
-            coming = []
-            while len(ledger.runs) < 20:
-                cluster.tend(0.1)
+        with Cluster(url, server, ledger, folder, pick, production, producers, supervised, without) as cluster:
+            overlapping, drills = Faults(cluster, pick, clock, small_disk), Drills(cluster, kit.jobs, pick)
+            coming = _in_rounds(overlapping, drills, pick, is_wanted)
+            cluster.tend_until(lambda: len(ledger.runs) >= 20, "jobs ran")
             while happened.total() < faults or len(ledger.accepted) < jobs:
                 cluster.await_work()
-                coming = coming or pick.sample(kinds, len(kinds))  # each kind comes before any comes again
-                (fault := coming.pop())()
+                (fault := next(coming))()
                 happened[fault.__name__] += 1
-                cluster.tend(pause * pick.uniform(0.5, 1.5))
+                if fault.__self__ is overlapping:
+                    cluster.tend(pause * pick.uniform(0.5, 1.5))
             cluster.heal()
             cluster.stop_producing()
-            _wait_until_done(kit.jobs, cluster, patience)
+            if ledger.clock_steps:
+                # A job that waits for an instant rightly waits for the clock. No other job may.
+                if not _wait_for_none(["enqueued", "processing"], kit.jobs, cluster, patience):
+                    cluster.surprises["stranded"].append("jobs waited for a clock that had stepped back")
+                overlapping.catch_up_clock()
+            _wait_for_none(UNFINISHED, kit.jobs, cluster, patience)
         stored = _stored(kit.jobs)
         applied = []
         if engine:
             engine.dispose()
             with engine.connect() as connection:
                 applied = connection.execute(select(effects)).all()
-    broken = checks.broken_promises(ledger, stored, applied)
     return Verdict(
-        {**broken, "process_died": cluster.surprises} if cluster.surprises else broken,
+        {**cluster.surprises, **checks.broken_promises(ledger, stored, applied)},
         len(ledger.accepted),
         happened,
         sum(len(runs) - len({run.attempt for run in runs}) for runs in ledger.runs.values()),
-        sum(job.error == "WorkerCrashed" for job in stored.values()),
+        sum(job.state == "failed" and job.errors[-1:] == ["WorkerCrashed"] for job in stored.values()),
         list(checks.recoveries(ledger)),
+        max(life.peak_memory for life in ledger.lives),
     )
+
+
+def _in_rounds(faults, drills, pick, is_wanted):
+    """Each common kind comes once in a round. The drills and the rare kinds come in the first, and every fourth."""
+    first, rare, common = (
+        [kind for kind in kinds if is_wanted(kind.__name__)] for kinds in (drills.all(), faults.rare(), faults.common())
+    )
+    if not (first or rare or common):
+        raise ValueError("This store has none of the faults that were asked for.")
+    while True:
+        yield from first
+        for kinds in (common + rare, common, common, common):
+            yield from pick.sample(kinds, len(kinds))
 
 
 @contextmanager
@@ -105,16 +140,17 @@ def _one_transaction(url):
         connection.commit()
 
 
-def _wait_until_done(jobs, cluster, patience):
+def _wait_for_none(states, jobs, cluster, patience):
     fewest, since = float("inf"), time.monotonic()
     while time.monotonic() - since < patience:
         jobs.pause_recurring("tick")
         cluster.tend(1)
-        left = jobs.count(state=UNFINISHED)
+        left = jobs.count(state=states)
         if left == fewest == 0:
-            return
+            return True
         if left < fewest:
             fewest, since = left, time.monotonic()
+    return False
 
 
 def _stored(jobs):
@@ -123,5 +159,6 @@ def _stored(jobs):
         before = page[-1].id
         for job in page:
             successes = sum(entry.state == "succeeded" for entry in job.history)
-            stored[job.id] = checks.Stored(str(job.state), job.result, successes, job.error and job.error.type)
+            errors = [entry.error.type for entry in job.history if entry.error]
+            stored[job.id] = checks.Stored(str(job.state), job.result, successes, errors)
     return stored

@@ -3,7 +3,7 @@
 import tempfile
 from contextlib import contextmanager
 
-from tests.support.servers import MongoServer, MySqlServer, RedisServer
+from tests.support.servers import MongoServer, MySqlServer, RedisServer, SentinelGroup
 from tests.support.stores import new_postgres, running
 
 SERVERS = {
@@ -11,6 +11,7 @@ SERVERS = {
     "postgres": new_postgres,
     # Under everysec, Redis answers before it writes while an earlier sync is slow, and a kill then loses that write.
     "redis": lambda: running(RedisServer("--appendfsync", "always")),
+    "sentinel": lambda: running(SentinelGroup()),
     "mysql": lambda: running(MySqlServer()),
     "mongo": lambda: running(MongoServer()),
 }

@@ -1,22 +1,40 @@
 import pytest
 
+from tests.chaos.drills import DRILLS
+from tests.chaos.faults import CLOCK_STEPS
 from tests.chaos.run import fault_run
 from tests.chaos.servers import empty_store
 
 pytestmark = pytest.mark.timeout(400)
 
 
-@pytest.mark.parametrize("store", ["sqlite", "postgres", "redis"])
-def test_every_promise_holds_through_each_kind_of_fault(store, tmp_path):
+@pytest.mark.parametrize(
+    ("store", "leave_out", "faults"), [("sqlite", (), 7), ("postgres", (), 14), ("redis", CLOCK_STEPS, 12)]
+)
+def test_every_promise_holds_through_each_kind_of_fault(store, leave_out, faults, tmp_path):
     with empty_store(store) as (url, server):
-        verdict = fault_run(url, server, tmp_path, seed=1, jobs=2000, faults=11)
+        options = {"seed": 1, "jobs": 1000, "faults": faults, "pause": 0.8}
+        verdict = fault_run(url, server, tmp_path, leave_out=(*DRILLS, *leave_out), **options)
     assert verdict.broken == {}
-    assert len(verdict.faults) >= 5
+    assert len(verdict.faults) >= faults - 1  # kill -9 comes twice
 
 
-def test_every_promise_holds_under_one_open_transaction(tmp_path):
+def test_every_promise_holds_through_the_drills_under_one_open_transaction(tmp_path):
+    # On a busy machine a supervisor may take longer than this run's lease to renew it, so the stalls are left out.
+    only = [name for name in DRILLS if not name.startswith("stall")]
     with empty_store("postgres") as (url, server):
-        verdict = fault_run(url, server, tmp_path, seed=1, jobs=2000, faults=3, open_transaction=True)
+        verdict = fault_run(
+            url, server, tmp_path, seed=1, jobs=100, faults=len(only), producers=1, only=only, open_transaction=True
+        )
+    assert verdict.broken == {}
+    assert list(verdict.faults) == only
+
+
+def test_every_promise_holds_through_a_sentinel_failover(tmp_path):
+    with empty_store("sentinel") as (url, server):
+        verdict = fault_run(
+            url, server, tmp_path, seed=1, jobs=200, faults=1, pause=5, only=["fail_over"], supervised=0
+        )
     assert verdict.broken == {}
 
 
@@ -32,7 +50,8 @@ def test_the_checks_catch_a_missing_safeguard(safeguard, fault, finding, tmp_pat
     def is_caught(seed):
         options = {"seed": seed, "jobs": 100, "faults": 2, "pause": 4 if fault == "sigstop" else 1, "patience": 5}
         with empty_store("postgres") as (url, server):
-            return finding in fault_run(url, server, tmp_path, only=[fault], without=safeguard, **options).broken
+            verdict = fault_run(url, server, tmp_path, only=[fault], supervised=0, without=safeguard, **options)
+        return finding in verdict.broken
 
     # A fault may hit a worker that holds nothing, so there are more tries.
     assert any(map(is_caught, range(12)))

@@ -1,16 +1,20 @@
-"""A worker process. Its arguments are the skew of its clock, and the safeguard to remove, if any."""
+"""A worker process. Run as a program it has no supervisor, and `jobkit worker` calls `worker_kit`."""
 
 import logging
 import sys
 import time
 
-from jobkit_core import StoreUnavailable
+import psutil
+
+from jobkit_core import StoreUnavailable, signals
 from jobkit_core.model import transitions
 from jobkit_core.scheduling.workflows import Workflows
 from jobkit_core.worker import upkeep
 from jobkit_core.worker.attempt import Attempt
 from jobkit_core.worker.lease import Lease
-from tests.chaos.workload import new_kit, note
+from tests.chaos.app import new_kit
+from tests.chaos.observers import Observer, observe
+from tests.chaos.workload import note
 
 
 def skew_clock(seconds):
@@ -44,17 +48,20 @@ def remove(safeguard):
         Workflows.settle = Workflows.settle_leftovers = lambda *_: None
 
 
-def main(skew, safeguard):
-    if int(skew):
-        skew_clock(int(skew))
+def worker_kit(skew, without, **settings):
+    """`skew` is that of its clock, and `without` names the safeguard to remove, if any."""
+    note("born", *(each.pid for each in psutil.Process().parents()))
+    if skew:
+        skew_clock(skew)
     note_heartbeats()
-    remove(safeguard)
-    logging.getLogger("jobkit").addFilter(lambda record: "meant to fail" not in str(record.exc_info))
-    try:
-        new_kit().worker().run()
-    except StoreUnavailable as error:  # at the start; the run starts another
-        sys.exit(str(error))
+    remove(without)
+    logging.getLogger("jobkit").addFilter(lambda record: "MeantToFail" not in str(record.exc_info))
+    signals.job_succeeded.connect(observe)
+    return new_kit(filters=[Observer()], **settings)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    try:
+        worker_kit(int(sys.argv[1]), sys.argv[2], queues=["default", "mixed"]).worker().run()
+    except StoreUnavailable as error:  # at the start; the run starts another
+        sys.exit(str(error))

@@ -10,11 +10,12 @@ from functools import cache
 from sqlalchemy import BigInteger, Column, MetaData, String, Table, create_engine
 from sqlalchemy.orm import Session
 
-from jobkit_core import Concurrency, Handler, JobKit, Rate, Recurring, job
+from jobkit_core import Concurrency, Handler, Rate, job
 from tests.support.sql import sync_url
 
 SLOWDOWN = int(os.environ.get("SLOWDOWN", "1"))  # stretches the run's times, for an emulated server
 LEASE = 2.0 * SLOWDOWN
+GRACE = 1.0 * SLOWDOWN
 SLOTS = 10
 AT_ONCE = 3
 PER_SECOND = 20
@@ -24,13 +25,25 @@ effects = Table("effects", MetaData(), Column("job_id", String(32)), Column("cla
 
 def note(*words):
     """The monotonic clock is shared by all processes, and a skewed date does not move it."""
-    os.write(1, f"{time.monotonic()} {' '.join(map(str, words))}\n".encode())
+    os.write(1, f"{time.monotonic()} {os.getpid()} {' '.join(map(str, words))}\n".encode())
+
+
+class MeantToFail(Exception):
+    pass
 
 
 @dataclass(frozen=True)
 class Work:
     seconds: float = 0
     failures: int = 0  # how many of its attempts fail
+
+    def run(self, ctx):
+        if self.seconds:
+            time.sleep(self.seconds)
+
+    def fail_if_meant_to(self, ctx):
+        if ctx.attempt <= self.failures:
+            raise MeantToFail
 
 
 @dataclass(frozen=True)
@@ -67,18 +80,18 @@ def noted(job, ctx):
     note("start", ctx.id, claim, ctx.name, ctx.attempt, ctx.scheduled_for.timestamp() if ctx.name == "Tick" else 0)
     try:
         yield claim
-        if ctx.attempt <= job.failures:
-            raise RuntimeError("This attempt was meant to fail.")
-    finally:
-        note("end", ctx.id, claim)
+        job.fail_if_meant_to(ctx)
+    except BaseException:
+        note("raised", ctx.id, claim)
+        raise
+    note("returned", ctx.id, claim)
 
 
 def sync_handler(record):
     class Sync(Handler[record]):
         def handle(self, job, ctx):
             with noted(job, ctx) as claim:
-                if job.seconds:
-                    time.sleep(job.seconds)
+                job.run(ctx)
             return claim
 
     return Sync
@@ -103,13 +116,3 @@ class EffectHandler(Handler[Effect]):
             ctx.complete_in(session := Session(app_engine()))
             session.execute(effects.insert().values(job_id=ctx.id, claim=claim))
         return claim
-
-
-def new_kit(**settings):
-    times = {"lease": LEASE, "shutdown_timeout": SLOWDOWN, "store_timeout": 3 * SLOWDOWN}
-    return JobKit(
-        handlers=[*map(sync_handler, (Work, Limited, Paced, Tick)), AsyncWorkHandler, EffectHandler],
-        recurring=[Recurring("tick", Tick(), cron=f"*/{SLOWDOWN} * * * * *", overlap=True, misfire="all")],
-        defaults={"retries": 3, "retry_delays": [0.2]},
-        **{**times, "concurrency": SLOTS, **settings},
-    )

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Generic, Self, TypeVar
 
+from jobkit_core.hooks.injection import Host
 from jobkit_core.kit import JobKit
 from jobkit_core.model.errors import ConfigurationError, InvalidJob
-from jobkit_core.pipeline.activation import Host
 
 App = TypeVar("App")
 

@@ -2,26 +2,29 @@
 
 import asyncio
 import copy
+import logging
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Self, TypeVar
 
-from jobkit_core.model.codec import Serializer
+from jobkit_core.api.filters import FilterSpec
+from jobkit_core.api.managers import AsyncJobManager, JobManager
+from jobkit_core.api.recurring import Recurring
+from jobkit_core.hooks.filters import classes_among
+from jobkit_core.hooks.injection import Activator, Host
+from jobkit_core.hooks.observers import signalling_store
 from jobkit_core.model.errors import ConfigurationError, InvalidSchedule
-from jobkit_core.model.filters import FilterSpec
-from jobkit_core.model.managers import AsyncJobManager, JobManager
-from jobkit_core.model.recurring import Recurring
 from jobkit_core.model.times import Duration, positive_seconds
-from jobkit_core.pipeline.activation import Activator, Host
-from jobkit_core.pipeline.catalog import Catalog, HandlerClass, handlers_in
-from jobkit_core.pipeline.hooks import classes_among
-from jobkit_core.pipeline.observers import signalling_store
+from jobkit_core.registry import HandlerClass, Registry, handlers_in
 from jobkit_core.runtime import Runtime
+from jobkit_core.serialization.codec import Serializer
 from jobkit_core.settings import load_settings
 from jobkit_core.worker.health import Health
 from jobkit_core.worker.worker import Worker
+
+log = logging.getLogger("jobkit")
 
 HandlerT = TypeVar("HandlerT", bound=HandlerClass)
 T = TypeVar("T")
@@ -48,7 +51,7 @@ class JobKit:
         serializer: Serializer | None = None,
         **settings: Any,
     ) -> None:
-        self._catalog = Catalog(_listed(filters, "filters"), defaults or {}, serializer)
+        self._registry = Registry(_listed(filters, "filters"), defaults or {}, serializer)
         self._recurring = _distinct(_listed(recurring, "recurring"))
         self._activator = activator
         self._keywords = settings
@@ -57,17 +60,17 @@ class JobKit:
         self._ended: set[Runtime] = set()
         load_settings(settings, {})  # a kit that waits for its app reports a bad keyword now
         for record in _listed(records, "records"):
-            self._catalog.add_record(record)
+            self._registry.add_record(record)
         for source in _listed(handlers, "handlers"):
             for handler in handlers_in(source):
-                self._catalog.add_handler(handler)
+                self._registry.add_handler(handler)
         self._attach_by_itself()
 
     def handler(self, cls: HandlerT) -> HandlerT:
         """A class decorator that registers one more handler. Raises `ConfigurationError` for one that cannot run."""
-        self._catalog.add_handler(cls)
+        self._registry.add_handler(cls)
         for runtime in self._runtimes:
-            self._check_constructors(runtime.backend.host)
+            self._check_constructors(runtime.host)
         return cls
 
     @property
@@ -142,7 +145,7 @@ class JobKit:
 
     def _signalling_runtime(self) -> Runtime | None:
         store = signalling_store.get(None)
-        return next((each for each in self._runtimes if each.backend.store is store), None) if store else None
+        return next((each for each in self._runtimes if each.store is store), None) if store else None
 
     def _current_runtime(self) -> Runtime | None:
         return None
@@ -153,7 +156,7 @@ class JobKit:
         return newest if self._is_under_test(newest) or self._ended.issuperset(earlier) else None
 
     def _is_under_test(self, runtime: Runtime) -> bool:
-        return not runtime.backend.store.durable
+        return not runtime.store.durable
 
     def _attach(
         self, host: Host, config: Mapping[str, Any], folder: Path, recurring: Iterable[Recurring] = (), **settings: Any
@@ -163,8 +166,9 @@ class JobKit:
         declared = _distinct([*self._recurring, *_listed(recurring, "recurring")])
         # None means "not given", but for a retention.
         own = {name: value for name, value in settings.items() if value is not None or name.startswith("keep_")}
-        runtime = Runtime(self, load_settings(self._keywords | own, config), folder, self._catalog, host, declared)
+        runtime = Runtime(self, load_settings(self._keywords | own, config), folder, self._registry, host, declared)
         self._runtimes.append(runtime)
+        log.info("JobKit stores its jobs in %s, namespace %s", runtime.store.description, runtime.settings.namespace)
         return runtime
 
     def _only(self, runtime: Runtime | None) -> Self:
@@ -175,8 +179,8 @@ class JobKit:
         return view
 
     def _check_constructors(self, host: Host) -> None:
-        for definition in self._catalog.definitions:
-            for cls in (*classes_among(definition.filters), definition.handler):
+        for job_type in self._registry.job_types:
+            for cls in (*classes_among(job_type.filters), job_type.handler):
                 if cls:
                     host.check_constructor(cls)
 

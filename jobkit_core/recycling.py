@@ -8,11 +8,11 @@ import time
 from collections.abc import Callable, Iterable
 from threading import Thread
 
-from jobkit_core.model.forks import reset_after_fork
-from jobkit_core.pipeline.threads import start_thread
+from jobkit_core.concurrency.forks import reset_after_fork
+from jobkit_core.concurrency.threads import start_thread
+from jobkit_core.execution.attempt import Attempt
 from jobkit_core.servers import Server, find_server, sockets_left_unserved
-from jobkit_core.worker.attempt import Attempt
-from jobkit_core.worker.crew import Crew
+from jobkit_core.worker.running import RunningWorker
 
 log = logging.getLogger("jobkit")
 
@@ -28,22 +28,22 @@ class Recycling:
         reset_after_fork(self)
 
     def after_fork(self) -> None:
-        self._crews: set[Crew] = set()
+        self._workers: set[RunningWorker] = set()
         self._sockets: list[int] = []
         self._waiting_since: float | None = None
         self._watcher: Thread | None = None
         self._has_begun = False
 
-    def add(self, crews: Iterable[Crew], gunicorn_worker: object) -> None:
-        self._crews.update(crews)
+    def add(self, workers: Iterable[RunningWorker], gunicorn_worker: object) -> None:
+        self._workers.update(workers)
         # Copies, as a server closes its own before it stops the app.
         self._sockets = self._sockets or [socket.dup(each) for each in sockets_left_unserved()]
         if not self._watcher and (server := find_server(gunicorn_worker)) and server.has_limit():
             self._watcher = start_thread("recycling", lambda: self._recycle_between_jobs(server))
 
-    def remove(self, crews: Iterable[Crew]) -> None:
-        self._crews.difference_update(crews)
-        while self._sockets and not self._crews:
+    def remove(self, workers: Iterable[RunningWorker]) -> None:
+        self._workers.difference_update(workers)
+        while self._sockets and not self._workers:
             socket.close(self._sockets.pop())
 
     def holds_up_requests(self) -> bool:
@@ -61,8 +61,8 @@ class Recycling:
             log.info("This process has reached its limit of requests, and is replaced once its jobs have ended")
             self._outlast_jobs()
             if not self._outlast_jobs(_LONGEST_WAIT):  # long jobs follow one another
-                for crew in self._crews.copy():
-                    crew.stop_claiming()
+                for worker in self._workers.copy():
+                    worker.stop_claiming()
                 _wait_until(lambda: not self._held())
         self._has_begun = True
         server.stop()
@@ -74,7 +74,7 @@ class Recycling:
 
     def _held(self) -> set[Attempt]:
         """A stuck attempt may never end, so it is not waited for."""
-        return {attempt for crew in self._crews.copy() for attempt in crew.held.difference(crew.stuck)}
+        return {attempt for worker in self._workers.copy() for attempt in worker.unstuck}
 
 
 def _wait_until(condition: Callable[[], bool], timeout: float = math.inf) -> bool:

@@ -1,111 +1,133 @@
-"""A kit at work for one app: its settings, store, managers and workers."""
+"""A kit at work for one app. Every part is made here, and is given the other parts that it uses."""
 
 import asyncio
-import logging
+import os
+import socket
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future
-from contextlib import AbstractAsyncContextManager, contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
-from jobkit_core.client.async_manager import AsyncStoreManager
-from jobkit_core.client.backend import Backend
-from jobkit_core.client.enqueuer import Enqueuer
-from jobkit_core.client.manager import StoreManager
-from jobkit_core.model.forks import notice_fork, reset_after_fork
-from jobkit_core.model.recurring import Recurring
-from jobkit_core.pipeline.activation import Host
-from jobkit_core.pipeline.catalog import Catalog
+from jobkit_core.api.recurring import Recurring
+from jobkit_core.backend import Backend
+from jobkit_core.concurrency.forks import notice_fork, reset_after_fork
+from jobkit_core.concurrency.threads import Loops, running_loop
+from jobkit_core.enqueue.enqueuer import Enqueuer
+from jobkit_core.execution.admission import Admission
+from jobkit_core.execution.context import ContextServices
+from jobkit_core.execution.deadlines import Deadlines, SharedDeadlines
+from jobkit_core.execution.executor import Executor
+from jobkit_core.execution.invocation import Invoker, RunIsolated
+from jobkit_core.execution.outcomes import Decider
+from jobkit_core.execution.plans import Plans
+from jobkit_core.hooks.injection import Host
+from jobkit_core.lifespan import Lifespan
+from jobkit_core.maintenance.cleaner import Cleaner
+from jobkit_core.maintenance.rescuer import Rescuer
+from jobkit_core.maintenance.scheduler import Scheduler
+from jobkit_core.managers import AsyncStoreManager, StoreManager
+from jobkit_core.model.errors import JobKitError
+from jobkit_core.model.text import storable
 from jobkit_core.recycling import recycling
+from jobkit_core.registry import Registry
 from jobkit_core.settings import Settings, WorkerSettings
 from jobkit_core.stores.contract import Store
 from jobkit_core.stores.urls import store_for
-from jobkit_core.worker.crew import Crew
-from jobkit_core.worker.drain import Drain
+from jobkit_core.worker.claimer import Claimer, Isolation
+from jobkit_core.worker.completer import Completer, EndingWriter
+from jobkit_core.worker.drain import DRAIN, Drain
+from jobkit_core.worker.fetcher import Fetcher
 from jobkit_core.worker.health import Probe
-from jobkit_core.worker.plans import Plans
+from jobkit_core.worker.lease import Lease
+from jobkit_core.worker.notifier import Notifier
+from jobkit_core.worker.picker import Picker
+from jobkit_core.worker.running import RunningWorker
+from jobkit_core.worker.slots import SlotPool
 from jobkit_core.worker.worker import Worker
-
-log = logging.getLogger("jobkit")
+from jobkit_core.worker_registry import Profile
 
 EMBEDDED_CONCURRENCY = 5
 STANDALONE_CONCURRENCY = 10
+_EMBEDDED_BATCH = 500  # requests wait while a batch is packed or unpacked
+
+Queues = str | Sequence[str] | Mapping[str, float] | None
 
 
-class Runtime:
+class Runtime(Backend):
     def __init__(
         self,
         kit: object,
         settings: Settings,
         folder: Path,
-        catalog: Catalog,
+        registry: Registry,
         host: Host,
         declared: Iterable[Recurring],
     ) -> None:
+        super().__init__(kit, settings, store_for(settings, folder), registry, host, declared, folder)
         self.kit = kit
-        self.settings = settings
         self.folder = folder
         self._declared = declared
-        self.backend = Backend(kit, settings, store_for(settings, folder), catalog, host, declared, folder)
-        self.plans = Plans(self.backend)
-        self.jobs = StoreManager(Enqueuer(self.backend))
+        self.plans = Plans(registry, host)
+        enqueuer = Enqueuer(self.store, registry, self.creator, self.observers, self.workflows, self.outbox, self.loops)
+        self.jobs = StoreManager(enqueuer, self)
         self.async_jobs = AsyncStoreManager(self.jobs)
-        self.probe = Probe(self.backend)
+        self.probe = Probe(self.store, self.threads, self.wakeups)
+        self.lifespan = Lifespan(host, self.loops)
         self.after_fork()
         reset_after_fork(self)
-        log.info("JobKit stores its jobs in %s, namespace %s", self.backend.store.description, settings.namespace)
 
     def after_fork(self) -> None:
         self._lock = threading.RLock()
-        self._embedded: list[Crew] = []
-        self._standalone = 0
-        self._stop_serving: tuple[asyncio.Event, Future[None]] | None = None
+        self._embedded: list[RunningWorker] = []
 
     @property
     def stores(self) -> list[Store]:
         """The store, and then the outbox's if there is one."""
-        return [self.backend.store, self.backend.outbox.store] if self.backend.outbox else [self.backend.store]
+        return [self.store, self.outbox.store] if self.outbox else [self.store]
 
     def with_settings(self, **changes: object) -> "Runtime":
         """The same app, with connections of its own."""
-        settings, backend = self.settings.model_copy(update=changes), self.backend
-        return Runtime(self.kit, settings, self.folder, backend.catalog, backend.host, self._declared)
+        settings = self.settings.model_copy(update=changes)
+        return Runtime(self.kit, settings, self.folder, self.registry, self.host, self._declared)
 
-    def worker(
-        self,
-        name: str | None,
-        queues: str | Sequence[str] | Mapping[str, float] | None,
-        concurrency: int | None,
-    ) -> Worker:
-        return Worker(self.backend, self.plans, self.worker_settings(name, queues, concurrency), self.serving)
+    def check_handlers(self) -> None:
+        """Raises `ConfigurationError` now for whatever could not be built later."""
+        for name in self.plans.names:
+            self.plans.get(name)
+        self.filters.prepare()
+        _ = self.schedules.declared
 
-    def worker_settings(
-        self,
-        name: str | None,
-        queues: str | Sequence[str] | Mapping[str, float] | None,
-        concurrency: int | None,
-    ) -> WorkerSettings:
+    def close(self) -> None:
+        self.stop_embedded()
+        if not self.lifespan.workers:
+            self.loops.close()
+        for store in reversed(self.stores):
+            store.close()
+
+    def worker(self, name: str | None, queues: Queues, concurrency: int | None) -> Worker:
+        build = partial(self.build_worker, self.worker_settings(name, queues, concurrency))
+        return Worker(build, self.lifespan.around_a_worker)
+
+    def worker_settings(self, name: str | None, queues: Queues, concurrency: int | None) -> WorkerSettings:
         """A name from the `workers` setting brings that worker's queues and concurrency."""
         named = next((each for each in self.settings.workers if each.name == name), WorkerSettings())
         given = {"name": name, "queues": queues, "concurrency": concurrency}
-        values = {**self._completed(named, STANDALONE_CONCURRENCY).model_dump()}
-        values.update((key, value) for key, value in given.items() if value is not None)
-        return WorkerSettings.checked(values)
+        values = self._completed(named, STANDALONE_CONCURRENCY).model_dump()
+        return WorkerSettings.checked(values | {key: value for key, value in given.items() if value is not None})
 
     def start_embedded(self, gunicorn_worker: object = None) -> bool:
         """Returns `False` if this process runs them already, or is a standalone worker."""
         notice_fork()
-        if self._embedded or self._standalone:
+        if self._embedded or self.lifespan.workers:
             return False
         with self._lock:
             if self._embedded:
                 return False
-            self.plans.prepare()
             try:
                 for each in self.settings.workers:
-                    crew = Crew(self.backend, self.plans, self._completed(each, EMBEDDED_CONCURRENCY), embedded=True)
-                    crew.start()
-                    self._embedded.append(crew)
+                    worker = self.build_worker(self._completed(each, EMBEDDED_CONCURRENCY), batch=_EMBEDDED_BATCH)
+                    worker.start()
+                    self._embedded.append(worker)
                 recycling.add(self._embedded, gunicorn_worker)
             except RuntimeError:  # a thread could not start, and the next call tries again
                 self.stop_embedded()
@@ -115,67 +137,106 @@ class Runtime:
     def stop_embedded(self) -> None:
         notice_fork()
         with self._lock:
-            for crew in self._embedded:
-                crew.begin_stop()
-            for crew in self._embedded:
-                crew.finish_stop(hurry=recycling.holds_up_requests)
+            for worker in self._embedded:
+                worker.begin_stop()
+            for worker in self._embedded:
+                worker.finish_stop(hurry=recycling.holds_up_requests)
             recycling.remove(self._embedded)
             self._embedded = []
 
     def drain(self, scheduled: bool, raise_errors: bool) -> int:
-        return Drain(self.backend, self.plans, None, scheduled).run(raise_errors)
+        if self.loops.app and self.loops.app is running_loop():
+            raise JobKitError("drain() would block the app's event loop. Use await kit.async_drain().")
+        return self._build_drain(self.loops).run(scheduled, raise_errors)
 
     async def async_drain(self, scheduled: bool, raise_errors: bool) -> int:
-        drain = Drain(self.backend, self.plans, asyncio.get_running_loop(), scheduled)
+        callers = Loops()
+        callers.app = asyncio.get_running_loop()
+        drain = self._build_drain(callers)
         try:
-            return await asyncio.to_thread(drain.run, raise_errors)
+            return await asyncio.to_thread(drain.run, scheduled, raise_errors)
         finally:
             drain.stopping = True
 
-    def close(self) -> None:
-        self.stop_embedded()
-        if not self._standalone:
-            self.backend.loops.close()
-        self.backend.close()
+    def build_worker(
+        self,
+        own: WorkerSettings,
+        stop_requested: Callable[[], bool] = bool,
+        *,
+        batch: int | None = None,
+        shared_deadlines: SharedDeadlines | None = None,
+        run_isolated: RunIsolated | None = None,
+    ) -> RunningWorker:
+        """`stop_requested` is true from the moment of a signal. The last two arguments are a supervisor's."""
+        isolation = Isolation.OWN_PROCESS if run_isolated else Isolation.REFUSED
+        lease, claimer = self._build_claimer(own, isolation)
+        deadlines = Deadlines(self.threads, lease.check_soon, shared_deadlines)
+        executor = self.build_executor(
+            self.loops, deadlines, lambda: lease.is_stopping or stop_requested(), run_isolated
+        )
+        batch = batch or self.store.longest_batch
+        completer, notifier = Completer(self._build_writer(), lease.held, batch), Notifier()
+        slots = SlotPool(own.concurrency or 1, self.threads, self.loops, executor, completer.add)
 
-    def _completed(self, worker: WorkerSettings, concurrency: int) -> WorkerSettings:
-        return worker.model_copy(
-            update={
-                "queues": worker.queues or self.settings.queues,
-                "concurrency": worker.concurrency or self.settings.concurrency or concurrency,
-            }
+        def room_downstream() -> int:
+            return 0 if completer.is_behind else notifier.room
+
+        fetcher = Fetcher(claimer, slots, lease, room_downstream, batch, self.settings.poll_interval)
+        services = self.settings, self.store, self.observers, self.wakeups
+        return RunningWorker(*services, lease, claimer, fetcher, slots, completer, notifier, *self.build_maintenance())
+
+    def build_executor(
+        self,
+        loops: Loops,
+        deadlines: Deadlines,
+        is_stopping: Callable[[], bool] = bool,
+        run_isolated: RunIsolated | None = None,
+    ) -> Executor:
+        now = self.store.known_now
+        decider = Decider(now, self.filters, is_stopping)
+        return Executor(
+            ContextServices(self.store, self.updater, self.jobs),
+            Admission(now, self.limiter, self.updater, self.observers, deadlines, is_stopping),
+            Invoker(self.threads, loops, deadlines, decider, run_isolated),
+            decider,
         )
 
-    @contextmanager
-    def serving(self) -> Iterator[None]:
-        """Keeps the host's lifespan running from the first standalone worker's start to the last one's end."""
-        notice_fork()
-        with self._lock:
-            if not self._standalone and (lifespan := self.backend.host.serving()):
-                self._stop_serving = self._enter_on_loop(lifespan)
-            self._standalone += 1
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._standalone -= 1
-                if not self._standalone and self._stop_serving:
-                    (stop, ended), self._stop_serving = self._stop_serving, None
-                    self.backend.loops.current().call_soon_threadsafe(stop.set)
-                    ended.result()
+    def build_maintenance(self) -> tuple[Scheduler, Rescuer, Cleaner]:
+        return (
+            Scheduler(self.store, self.updater, self.schedules, self.firing, self.limiter, self.settings.poll_interval),
+            self.build_rescuer(),
+            Cleaner(self.settings, self.store, self.workflows, self.outbox),
+        )
 
-    def _enter_on_loop(self, lifespan: AbstractAsyncContextManager[object]) -> tuple[asyncio.Event, Future[None]]:
-        """One task enters and leaves it, as task groups and cancel scopes inside require."""
-        entered, stop = threading.Event(), asyncio.Event()
+    def build_rescuer(self) -> Rescuer:
+        return Rescuer(self.store, self.registry, self.workers, self.updater, self.workflows)
 
-        async def serve() -> None:
-            async with lifespan:
-                entered.set()
-                await stop.wait()
+    def _build_drain(self, loops: Loops) -> Drain:
+        lease, claimer = self._build_claimer(WorkerSettings(name=DRAIN, concurrency=1), Isolation.IN_PLACE)
+        executor = self.build_executor(loops, Deadlines(self.threads, lease.check_soon, None))
+        writer = self._build_writer()
+        return Drain(self.store, self.updater, loops, lease, claimer, executor, writer, *self.build_maintenance())
 
-        ended = asyncio.run_coroutine_threadsafe(serve(), self.backend.loops.current())
-        ended.add_done_callback(lambda _: entered.set())
-        entered.wait()
-        if ended.done():
-            ended.result()
-        return stop, ended
+    def _build_claimer(self, own: WorkerSettings, isolation: Isolation) -> tuple[Lease, Claimer]:
+        self.check_handlers()
+        refused = self.plans.isolated_names if isolation is Isolation.REFUSED else ()
+        profile = Profile(
+            name=own.name,
+            host=storable(socket.gethostname()),
+            pid=os.getpid(),
+            queues=list(own.queues) if own.queues else None,
+            concurrency=own.concurrency or 1,
+            job_names=[name for name in self.plans.names if name not in refused],
+            declared_schedules=[] if isolation is Isolation.IN_PLACE else self.schedules.declarations,
+            started_at=0,
+        )
+        lease, picker = Lease(self.settings, self.store, self.updater, profile), Picker(self.store, own.queues)
+        return lease, Claimer(self.store, self.updater, self.workers, self.plans, lease, picker, isolation)
+
+    def _build_writer(self) -> EndingWriter:
+        return EndingWriter(self.store, self.workflows, self.limiter, self.observers, self.wakeups)
+
+    def _completed(self, worker: WorkerSettings, concurrency: int) -> WorkerSettings:
+        queues = worker.queues or self.settings.queues
+        concurrency = worker.concurrency or self.settings.concurrency or concurrency
+        return worker.model_copy(update={"queues": queues, "concurrency": concurrency})

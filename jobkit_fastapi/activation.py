@@ -13,7 +13,7 @@ from starlette.requests import HTTPConnection
 from starlette.routing import Match
 from starlette.types import Message, Scope
 
-from jobkit_core.pipeline.activation import (
+from jobkit_core.hooks.injection import (
     Activation,
     Activator,
     Body,

@@ -8,7 +8,7 @@ from fastapi.dependencies.utils import get_dependant
 from fastapi.security.base import SecurityBase
 
 from jobkit_core import ConfigurationError
-from jobkit_core.pipeline.activation import constructor_parameters
+from jobkit_core.hooks.injection import constructor_parameters
 
 _USE_DEPENDS = "Declare it as Annotated[TheType, Depends(provider)]."
 

@@ -9,9 +9,9 @@ from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request
 import jobkit_core
 from jobkit_core import ConfigurationError, JobNotFound, current_job
 from jobkit_core.dashboard.site import Site
+from jobkit_core.execution.context import AttemptContext
 from jobkit_core.hosted import HostedKit, text_of_404
 from jobkit_core.runtime import Runtime
-from jobkit_core.worker.context import AttemptContext
 from jobkit_fastapi.activation import FastAPIHost
 from jobkit_fastapi.dashboard import router_for
 from jobkit_fastapi.middleware import JobKitMiddleware, current_runtime
@@ -67,8 +67,8 @@ class JobKit(HostedKit[FastAPI]):
 
     def _current_runtime(self) -> Runtime | None:
         ctx, served = current_job(), current_runtime.get()
-        backend = ctx.backend if isinstance(ctx, AttemptContext) else served and served.backend
-        return next((runtime for runtime in self._runtimes if runtime.backend is backend), None)
+        store = ctx.services.store if isinstance(ctx, AttemptContext) else served and served.store
+        return next((runtime for runtime in self._runtimes if runtime.store is store), None)
 
 
 async def _answer_404(request: Request, error: Exception) -> NoReturn:

@@ -55,7 +55,7 @@ class JobKitMiddleware:
     async def _lifespan(self, scope: Scope, receive: Receive, send: Send) -> None:
         runtime, self._expects_lifespan = self._runtime, False
         try:
-            runtime.plans.prepare()
+            runtime.check_handlers()
         except Exception:
             # Without this message a server concludes that the app has no lifespan, and serves it.
             await receive()
@@ -65,14 +65,14 @@ class JobKitMiddleware:
         async def start_last(message: Message) -> None:
             if message["type"] == "lifespan.startup.complete":
                 self._host.state = scope.get("state", {})
-                runtime.backend.loops.app = asyncio.get_running_loop()
+                runtime.loops.app = asyncio.get_running_loop()
                 if runtime.settings.run_workers is not False:
                     runtime.start_embedded()
             await send(message)
 
         async def stop() -> None:
             await asyncio.to_thread(runtime.stop_embedded)
-            self._host.state = runtime.backend.loops.app = None
+            self._host.state = runtime.loops.app = None
 
         async def stop_first() -> Message:
             message = await receive()

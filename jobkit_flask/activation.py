@@ -9,7 +9,7 @@ import svcs
 from flask import Flask, current_app, has_app_context
 
 from jobkit_core import ConfigurationError
-from jobkit_core.pipeline.activation import Activation, Activator, Body, Host, constructor_parameters
+from jobkit_core.hooks.injection import Activation, Activator, Body, Host, constructor_parameters
 from jobkit_flask.services import registry_of, services_for
 
 

@@ -21,7 +21,7 @@ from flask.cli import run_command
 from werkzeug.serving import is_running_from_reloader, run_simple
 
 from jobkit_core import ConfigurationError, JobKitError
-from jobkit_core.pipeline.threads import start_thread
+from jobkit_core.concurrency.threads import start_thread
 
 log = logging.getLogger("jobkit")
 

@@ -9,8 +9,8 @@ import svcs
 from flask import Flask
 
 from jobkit_core import AsyncJobManager, ConfigurationError, JobManager
+from jobkit_core.hooks.injection import type_not_found
 from jobkit_core.model.signatures import is_unresolved
-from jobkit_core.pipeline.activation import type_not_found
 from jobkit_core.settings import PREFIX
 
 EXTENSION = "jobkit"

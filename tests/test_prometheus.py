@@ -97,7 +97,7 @@ def test_labels_stay_bounded_however_many_queues_there_are(make_kit):
 @pytest.mark.parametrize("landed", [False, True])
 def test_an_outage_shows_as_a_value_and_neither_loses_nor_doubles_a_count(make_kit, monkeypatch, landed):
     kit = make_kit()
-    scrape, store = scraper(kit), kit.runtime.backend.store
+    scrape, store = scraper(kit), kit.runtime.store
     swap, read = store.swap, store.read
 
     def refuse(*_):

@@ -52,7 +52,7 @@ def test_every_promised_name_exists(module):
 
 def test_every_public_name_and_method_has_a_docstring():
     things = dict(public_things())
-    assert "jobkit_core.model.managers.JobManager.enqueue" in things
+    assert "jobkit_core.api.managers.JobManager.enqueue" in things
     assert [name for name, thing in things.items() if not docstring_of(thing)] == []
 
 

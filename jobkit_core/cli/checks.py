@@ -6,15 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from jobkit_core.admin.diagnostics import needs_attention
+from jobkit_core.admin.wording import counted
 from jobkit_core.cli.alembic_setup import find_alembic
-from jobkit_core.client.attention import needs_attention
 from jobkit_core.model.errors import JobKitError, StoreUnavailable
 from jobkit_core.model.setting_values import unquoted
-from jobkit_core.model.wording import counted
 from jobkit_core.runtime import Runtime
-from jobkit_core.scheduling.roster import HEARTBEAT
 from jobkit_core.stores.contract import Store
 from jobkit_core.stores.query import Query
+from jobkit_core.worker_registry import HEARTBEAT
 
 _CONTAINER_FILES = ("/.dockerenv", "/run/.containerenv")
 _CONTAINER_VARIABLES = ("KUBERNETES_SERVICE_HOST", "container", "ECS_CONTAINER_METADATA_URI_V4")
@@ -39,7 +39,7 @@ def examine(runtime: Runtime, folder: Path) -> Iterator[Check]:
 
 
 def _store(runtime: Runtime, store: Store, folder: Path) -> Iterator[Check]:
-    namespace, is_main = runtime.settings.namespace, store is runtime.backend.store
+    namespace, is_main = runtime.settings.namespace, store is runtime.store
     try:
         store.read(HEARTBEAT)
         yield Check("store", "ok", f"The {'store' if is_main else 'outbox'} {store.description} answers.")
@@ -48,7 +48,7 @@ def _store(runtime: Runtime, store: Store, folder: Path) -> Iterator[Check]:
         yield from _alembic(store, namespace, folder)
         if is_main:
             yield from _serving(runtime)
-        elif store.description != runtime.backend.store.description and store.count(Query(), cap=1):
+        elif store.description != runtime.store.description and store.count(Query(), cap=1):
             message = "The outbox's database holds jobs from when it was the store. No worker looks there."
             yield Check("outbox", "warning", message, "Bring them over with `jobkit move --from URL`.")
     except StoreUnavailable as error:
@@ -60,11 +60,11 @@ def _store(runtime: Runtime, store: Store, folder: Path) -> Iterator[Check]:
 
 def _handlers(runtime: Runtime) -> Iterator[Check]:
     try:
-        runtime.plans.prepare()
+        runtime.check_handlers()
     except JobKitError as error:
         yield Check("handlers", "problem", str(error), "Correct that in the app. No worker starts until then.")
     else:
-        if number := sum(bool(each.handler) for each in runtime.backend.catalog.definitions):
+        if number := sum(bool(each.handler) for each in runtime.registry.job_types):
             yield Check("handlers", "ok", f"The app has {counted(number, 'handler')}, with nothing missing.")
 
 
@@ -81,7 +81,7 @@ def _default_file(runtime: Runtime) -> Iterator[Check]:
 
 def _ignored_variable(runtime: Runtime) -> Iterator[Check]:
     variable = unquoted(os.environ.get("JOBKIT_URL", ""))
-    if variable and variable != runtime.settings.url and runtime.backend.catalog.definitions:
+    if variable and variable != runtime.settings.url and runtime.registry.job_types:
         message = "The variable JOBKIT_URL is ignored, as the app gives a url of its own."
         yield Check("url", "warning", message, "Remove one of the two.")
 
@@ -96,10 +96,10 @@ def _durability(store: Store) -> Iterator[Check]:
 
 
 def _serving(runtime: Runtime) -> Iterator[Check]:
-    findings = needs_attention(runtime.backend, thorough=True)
+    findings = needs_attention(runtime, thorough=True)
     for each in findings:
         yield Check(each.kind, "warning" if each.kind in _ONLY_WARNINGS else "problem", each.message, each.fix)
-    if not runtime.backend.roster.live():
+    if not runtime.workers.live():
         fix = "Start the app with run_workers on, or run `jobkit worker`."
         yield Check("workers", "warning", "No worker is running.", fix)
     elif not findings:

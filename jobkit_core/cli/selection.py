@@ -4,8 +4,8 @@ from typing import Any
 
 import click
 
+from jobkit_core.admin.search import query_for
 from jobkit_core.cli.target import F
-from jobkit_core.client.search import query_for
 from jobkit_core.model.errors import InvalidJob
 from jobkit_core.model.ids import parse_id
 from jobkit_core.model.job import State

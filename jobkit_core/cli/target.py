@@ -56,11 +56,11 @@ class Target:
             runtime = loader().runtime
         else:
             runtime = JobKit(url=self.url, namespace=self.namespace, schema=self.schema).runtime
-            if not runtime.backend.store.durable:
+            if not runtime.store.durable:
                 raise click.UsageError("A memory:// store exists only inside its own process. Name another store.")
             if "url" not in runtime.settings.model_fields_set and not os.path.exists("jobkit.db"):
                 raise click.UsageError("Name the app or the store, as in --app myapp:app or --url sqlite:///jobs.db.")
-        if runtime.backend.store.durable and not (loader and may_create):
+        if runtime.store.durable and not (loader and may_create):
             runtime = runtime.with_settings(create_schema=False, on_old_format="error")
             click.get_current_context().call_on_close(runtime.close)
         return runtime

@@ -11,8 +11,8 @@ from http import HTTPStatus
 from wtforms import Form
 from wtforms.csrf.session import SessionCSRF
 
+from jobkit_core.api.access import Access
 from jobkit_core.dashboard.messages import Fields, Refusal, Request
-from jobkit_core.model.access import Access
 
 COOKIE = "jobkit_csrf"
 

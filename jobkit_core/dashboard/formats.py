@@ -4,12 +4,12 @@ import json
 from collections.abc import Callable
 from datetime import datetime, timedelta
 
-from jobkit_core.client.scan import instant_of
+from jobkit_core.admin.scan import instant_of
+from jobkit_core.admin.wording import UNITS, counted, relative
 from jobkit_core.dashboard.masking import without_credentials
 from jobkit_core.model.masking import masked, without_passwords
 from jobkit_core.model.text import shortened
 from jobkit_core.model.times import to_datetime
-from jobkit_core.model.wording import UNITS, counted, relative
 
 _MOST_SHOWN = 100_000
 

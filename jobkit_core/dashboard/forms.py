@@ -7,8 +7,8 @@ from typing import Any, TypeVar, get_args
 from wtforms import Form, IntegerField, StringField
 from wtforms.validators import AnyOf, Length, NumberRange, Optional, Regexp
 
-from jobkit_core.client.bulk import Action
-from jobkit_core.client.search import query_for
+from jobkit_core.admin.bulk import Action
+from jobkit_core.admin.search import query_for
 from jobkit_core.dashboard.messages import Fields, Refusal
 from jobkit_core.model.ids import parse_id
 from jobkit_core.model.job import SCHEDULED, State

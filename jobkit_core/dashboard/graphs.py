@@ -4,8 +4,8 @@ from collections import Counter
 from datetime import datetime
 from typing import NamedTuple
 
+from jobkit_core.admin.statistics import COARSE, FINE, HOUR, Series, over_time
 from jobkit_core.model.times import to_datetime
-from jobkit_core.scheduling.statistics import COARSE, FINE, HOUR, Series, over_time
 from jobkit_core.stores.contract import Store
 
 

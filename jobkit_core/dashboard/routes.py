@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Literal, NamedTuple, get_args
 
-from jobkit_core.client.bulk import Action
+from jobkit_core.admin.bulk import Action
 from jobkit_core.dashboard.messages import Response
 from jobkit_core.dashboard.pages import (
     batches,

@@ -5,12 +5,12 @@ import logging
 from collections.abc import Callable
 from http import HTTPStatus
 
+from jobkit_core.api.access import Access
 from jobkit_core.dashboard import assets
 from jobkit_core.dashboard.messages import Refusal, Request, Response
 from jobkit_core.dashboard.rendering import Links, html
 from jobkit_core.dashboard.routes import Route
 from jobkit_core.dashboard.visit import Visit
-from jobkit_core.model.access import Access
 from jobkit_core.model.errors import ConfigurationError, InvalidJob, InvalidSchedule, StoreUnavailable
 from jobkit_core.runtime import Runtime
 
@@ -63,7 +63,7 @@ class Site:
         return _protected(html(refusal.status, "error.html", {"title": self._title, "url": url, "refusal": refusal}))
 
     def _visit(self, route: Route, request: Request, access: Access, url: Links) -> Response:
-        visit = Visit(self._runtime().backend, access, request, url, self._title)
+        visit = Visit(self._runtime(), access, request, url, self._title)
         if route.method == "POST":
             if access.read_only:
                 raise Refusal(HTTPStatus.FORBIDDEN, "Your access is read-only, so nothing was changed.")
@@ -86,5 +86,5 @@ def _access(verdict: object) -> Access:
 
 
 def _protected(response: Response, caching: str = "no-store") -> Response:
-    response.headers += [*_PROTECTIONS, ("Cache-Control", caching)]
+    response.headers += [*_PROTECTIONS, ("Cache-Actions", caching)]
     return response

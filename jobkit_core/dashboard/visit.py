@@ -5,11 +5,11 @@ from collections.abc import Collection
 from http import HTTPStatus
 from urllib.parse import quote, unquote
 
-from jobkit_core.client.backend import Backend
+from jobkit_core.api.access import Access
+from jobkit_core.backend import Backend
 from jobkit_core.dashboard import csrf
 from jobkit_core.dashboard.messages import Fields, Refusal, Request, Response
 from jobkit_core.dashboard.rendering import Links, html
-from jobkit_core.model.access import Access
 from jobkit_core.model.ids import parse_id
 from jobkit_core.model.job import FAILED, Job
 from jobkit_core.model.text import shortened

@@ -1,1 +1,1 @@
-"""Records, states, pure transitions, errors, and the interfaces that users implement or mock."""
+"""A job as it is stored, its states, and every change of state as a pure function."""

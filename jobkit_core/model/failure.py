@@ -38,7 +38,7 @@ def _from_the_handler(frames: TracebackType | None) -> TracebackType | None:
     """Leaves out the frames by which JobKit and the framework reached the user's code."""
     shown = frames
     while frames:
-        if frames.tb_frame.f_globals.get("__name__") == "jobkit_core.worker.performer":
+        if frames.tb_frame.f_globals.get("__name__") == "jobkit_core.execution.invocation":
             shown = frames.tb_next
         frames = frames.tb_next
     return shown

@@ -20,11 +20,14 @@ from jobkit_core.model.job import (
     Job,
     Notes,
 )
+from jobkit_core.model.times import SECOND
 
 CRASHES_TO_FAIL = 5
 CRASHES_TO_RUN_ALONE = CRASHES_TO_FAIL - 1  # it idles a worker's other slots, so only the crash that decides needs it
 CRASHES_TO_ISOLATE = CRASHES_TO_RUN_ALONE - 1  # under a supervisor, which can give the job a process of its own
 STALLS_TO_ISOLATE = 2
+MANY_INTERRUPTIONS = 3  # in a row, after which a job is reported
+LONGEST_UNSERVED_DELAY = 60 * SECOND
 
 _KEEPS_CRASHING = ErrorInfo(
     "WorkerCrashed",
@@ -47,6 +50,7 @@ class Outcome:
     interrupted: bool = False  # by a shutdown or a crash, so the job is not cleared of suspicion
     notes: Notes | None = None
     logs: list[str] | None = None
+    stored: tuple[Job, Job] | None = None  # the job before and after, if `complete_in` has committed this outcome
 
 
 def _entered(job: Job, state: str, now: int) -> Job:
@@ -100,15 +104,20 @@ def conclude(job: Job, started_at: int, outcome: Outcome) -> Job:
     return moved
 
 
-def put_back(job: Job, now: int, delay: int = 0, parked_on: str | None = None) -> Job:
+def put_back(job: Job, now: int, delay: int = 0, blocked_on: str | None = None) -> Job:
     """Gives up a claim that never started. It leaves no attempt and no history."""
     if cancel := job.read_notes().get("cancel"):
         return move(job.noted(cancel=None), CANCELLED, now, reason=cancel)
     moved = _entered(job, SCHEDULED if delay else ENQUEUED, now)
     if delay:
         moved.run_at = now + delay
-        moved.parked_on = parked_on
+        moved.parked_on = blocked_on
     return moved
+
+
+def unserved_delay(since: int, now: int) -> int:
+    """How long a job is put back for by a worker that does not know its name, or one of its fields."""
+    return min(max((now - since) // 2, SECOND), LONGEST_UNSERVED_DELAY)
 
 
 def promote(job: Job, now: int) -> Job | None:

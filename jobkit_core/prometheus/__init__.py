@@ -30,7 +30,7 @@ def instrument(kit: JobKit, registry: CollectorRegistry | None = REGISTRY) -> No
             raise ConfigurationError(
                 "This registry reports another kit already. Give each its own: instrument(kit, CollectorRegistry())."
             )
-        collector, folder = StoreCollector(lambda: kit.runtime.backend), shared_folder()
+        collector, folder = StoreCollector(lambda: kit.runtime), shared_folder()
         registry.register(UnlessCopied(collector, registry) if folder else collector)
         if folder and registry is REGISTRY:
             Copier(kit, folder)

@@ -7,10 +7,10 @@ from itertools import accumulate
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from jobkit_core.client.backend import Backend
-from jobkit_core.client.queues import list_queues
+from jobkit_core.admin.queues import list_queues
+from jobkit_core.api.info import QueueInfo
+from jobkit_core.backend import Backend
 from jobkit_core.model.errors import JobKitError
-from jobkit_core.model.info import QueueInfo
 from jobkit_core.model.job import AWAITING, FAILED, PROCESSING, SCHEDULED
 from jobkit_core.model.times import to_datetime
 from jobkit_core.prometheus.meter import meter_for
@@ -86,7 +86,7 @@ def _of_jobs_and_workers(backend: Backend) -> Iterator[Metric]:
     for state in (SCHEDULED, AWAITING, PROCESSING, FAILED):
         jobs.add_metric([state], backend.store.count(Query(states=(state,))))
     yield jobs
-    live = backend.roster.live()
+    live = backend.workers.live()
     yield GaugeMetricFamily("jobkit_workers", "Workers whose lease holds.", len(live))
     slots = sum(member.profile.concurrency for member in live)
     yield GaugeMetricFamily("jobkit_worker_slots", "How many jobs they can run at once.", slots)

@@ -10,13 +10,13 @@ from functools import partial
 from blinker import Signal
 
 from jobkit_core import signals
+from jobkit_core.api.info import JobInfo
+from jobkit_core.concurrency.forks import notice_fork, reset_after_fork
+from jobkit_core.concurrency.threads import start_thread
+from jobkit_core.hooks.observers import signalling_store
 from jobkit_core.kit import JobKit
 from jobkit_core.model.errors import JobKitError
-from jobkit_core.model.forks import notice_fork, reset_after_fork
-from jobkit_core.model.info import JobInfo
 from jobkit_core.model.job import State
-from jobkit_core.pipeline.observers import signalling_store
-from jobkit_core.pipeline.threads import start_thread
 from jobkit_core.prometheus.totals import Totals, add_to_store
 from jobkit_core.stores.contract import Store
 

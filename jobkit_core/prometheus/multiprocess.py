@@ -11,10 +11,10 @@ from prometheus_client.core import Metric
 from prometheus_client.registry import Collector, CollectorRegistry
 
 from jobkit_core import signals
+from jobkit_core.concurrency.forks import notice_fork, reset_after_fork
+from jobkit_core.concurrency.threads import start_thread
 from jobkit_core.kit import JobKit
 from jobkit_core.model.errors import ConfigurationError
-from jobkit_core.model.forks import notice_fork, reset_after_fork
-from jobkit_core.pipeline.threads import start_thread
 from jobkit_core.prometheus.collector import UP, StoreCollector
 
 log = logging.getLogger("jobkit")
@@ -68,7 +68,7 @@ class Copier:
         return True
 
     def _copy(self) -> None:
-        backend = self._kit.runtime.backend
+        backend = self._kit.runtime
         metrics = StoreCollector(lambda: backend).collect()
         values = {}
         for metric in metrics:

@@ -301,3 +301,9 @@ def without_contents(job: Job) -> Job:
 
 def claim_order(job: Job) -> tuple[int, int, str]:
     return -job.priority, job.run_at, job.id
+
+
+def in_pages(items: Iterable[T]) -> Iterator[list[T]]:
+    rest = iter(items)
+    while page := list(islice(rest, PAGE)):
+        yield page

@@ -1,4 +1,4 @@
-"""What the stores that outlive a process share: opening once, and patience with faults."""
+"""What the stores that outlive a process share: opening once, and retrier with faults."""
 
 import logging
 import threading
@@ -6,12 +6,12 @@ from abc import abstractmethod
 from collections.abc import Callable
 from typing import TypeVar
 
+from jobkit_core.concurrency.forks import notice_fork, reset_after_fork
 from jobkit_core.model.errors import StoreUnavailable
-from jobkit_core.model.forks import notice_fork, reset_after_fork
 from jobkit_core.settings import Settings
 from jobkit_core.stores.clock import ServerClock
 from jobkit_core.stores.contract import Store
-from jobkit_core.stores.patience import Fault, Patience
+from jobkit_core.stores.retries import Fault, Retrier
 
 log = logging.getLogger("jobkit")
 
@@ -22,7 +22,7 @@ class DurableStore(Store):
     def __init__(self, settings: Settings, description: str) -> None:
         self.description = description
         self._settings = settings
-        self._patience = Patience(description, settings.store_timeout, self._diagnose)
+        self._retrier = Retrier(description, settings.store_timeout, self._diagnose)
         self._clock = ServerClock(self._read_clock)
         self._opened = False
         self._opening = threading.Lock()
@@ -50,15 +50,15 @@ class DurableStore(Store):
     def migrate(self) -> str:
         notice_fork()
         allowed = self._settings.model_copy(update={"create_schema": True, "on_old_format": "migrate"})
-        return self._patience.run(lambda: self._open(allowed))
+        return self._retrier.run(lambda: self._open(allowed))
 
     def _call(self, work: Callable[[], T]) -> T:
         notice_fork()
         if self._opened:
-            return self._patience.run(work)
+            return self._retrier.run(work)
 
         def open_first() -> T:
-            if not self._opening.acquire(timeout=self._patience.remaining):
+            if not self._opening.acquire(timeout=self._retrier.remaining):
                 raise StoreUnavailable(f"The store {self.description} did not open within store_timeout.")
             try:
                 if not self._opened:
@@ -68,4 +68,4 @@ class DurableStore(Store):
                 self._opening.release()
             return work()
 
-        return self._patience.run(open_first)
+        return self._retrier.run(open_first)

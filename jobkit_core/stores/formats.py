@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any, Protocol
 
-from jobkit_core.model.background import start_thread
+from jobkit_core.concurrency.threads import start_thread
 from jobkit_core.model.errors import ConfigurationError, StoreUnavailable
 from jobkit_core.model.ids import new_token
 from jobkit_core.settings import LONGEST_NAMESPACE, Settings
-from jobkit_core.stores.patience import Patience
+from jobkit_core.stores.retries import Retrier
 from jobkit_core.stores.urls import without_secrets
 
 FORMAT = 1
@@ -43,10 +43,10 @@ class Layout(Protocol):
         """Removes everything, the format last."""
 
 
-def prepare(layout: Layout, settings: Settings, patience: Patience) -> str:
+def prepare(layout: Layout, settings: Settings, retrier: Retrier) -> str:
     """Returns a sentence on what it did. The format is written last, so a start that is cut short does no harm."""
     if _needs_work(layout.stored_format(), settings):
-        with layout.lock(), patience.unhurried():
+        with layout.lock(), retrier.unhurried():
             if _needs_work(found := layout.stored_format(), settings):
                 return _create(layout) if found is None else _renew(layout, found, settings)
     return f"The schema is up to date, in format {FORMAT}."

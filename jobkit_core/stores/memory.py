@@ -10,7 +10,7 @@ from itertools import chain, islice
 from operator import attrgetter
 from pathlib import Path
 
-from jobkit_core.model.forks import reset_after_fork
+from jobkit_core.concurrency.forks import reset_after_fork
 from jobkit_core.model.job import ENQUEUED, PROCESSING, Job
 from jobkit_core.settings import Settings
 from jobkit_core.stores.contract import PAGE_BYTES, PAUSED_QUEUE, Claim, Entry, Head, Page, Store, claim_order, page_of

@@ -3,13 +3,13 @@
 from operator import attrgetter
 from typing import Any
 
-from jobkit_core.client.search import query_for
+from jobkit_core.admin.search import query_for
+from jobkit_core.api.info import JobInfo
 from jobkit_core.kit import JobKit
 from jobkit_core.model.errors import InvalidJob, UnknownJob
-from jobkit_core.model.info import JobInfo
 from jobkit_core.model.job import Job
-from jobkit_core.model.sameness import field_names
 from jobkit_core.model.text import shortened
+from jobkit_core.serialization.round_trip import field_names
 from jobkit_core.stores.contract import pages
 
 _MOST_SHOWN = 20
@@ -30,10 +30,10 @@ def assert_enqueued(
     exact number of jobs. Raises `AssertionError`, or `UnknownJob` and `InvalidJob` for a mistake in the call.
     """
     __tracebackhide__ = True
-    backend = kit.runtime.backend
+    backend = kit.runtime
     record_type = expected if isinstance(expected, type) else type(expected)
-    definition = next((each for each in backend.catalog.definitions if each.record_type is record_type), None)
-    if definition is None:
+    job_type = next((each for each in backend.registry.job_types if each.record_type is record_type), None)
+    if job_type is None:
         raise UnknownJob(f"{record_type.__name__} is not registered with this kit, so it cannot have been enqueued.")
     fields = where or {}
     if unknown := fields.keys() - set(field_names(record_type) or fields):
@@ -41,23 +41,23 @@ def assert_enqueued(
     query = query_for(None, state=state, queue=queue)
 
     def is_expected(job: Job) -> bool:
-        if backend.catalog.by_name.get(job.name) is not definition or not query.matches(job):
+        if backend.registry.by_name.get(job.name) is not job_type or not query.matches(job):
             return False
-        record = definition.decode(job)
+        record = job_type.decode(job)
         return expected in (record_type, record) and all(getattr(record, key) == fields[key] for key in fields)
 
     stored = [job for page in pages(backend.store, query_for(None)) for job in page]
     found = sorted(filter(is_expected, stored), key=attrgetter("created_at"))  # ids do not follow a Clock
     if len(found) == times or (found and times is None):
-        return backend.catalog.info(found[-1]) if found else None
+        return backend.registry.info(found[-1]) if found else None
     conditions = {"with": fields, "in the queue": queue, "in the state": state}
     wanted = " ".join(
         [record_type.__name__ if expected is record_type else repr(expected)]
         + [f"{words} {value!r}" for words, value in conditions.items() if value]
     )
     # Jobs of the expected type first, since a near miss is the likeliest cause.
-    shown = sorted(stored, key=lambda job: job.name != definition.options.name)[:_MOST_SHOWN]
-    lines = [f"  {_described(backend.catalog.info(job))}" for job in shown]
+    shown = sorted(stored, key=lambda job: job.name != job_type.options.name)[:_MOST_SHOWN]
+    lines = [f"  {_described(backend.registry.info(job))}" for job in shown]
     if len(stored) > len(shown):
         lines.append(f"  and {len(stored) - len(shown):,} more")
     raise AssertionError(

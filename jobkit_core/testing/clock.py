@@ -4,15 +4,15 @@ from collections.abc import Iterator
 from datetime import datetime
 
 from jobkit_core.kit import JobKit
+from jobkit_core.limits import limiter
+from jobkit_core.maintenance.retention import expire
 from jobkit_core.model.errors import ConfigurationError
 from jobkit_core.model.job import SCHEDULED
 from jobkit_core.model.times import SECOND, Duration, from_datetime, micros, seconds, to_datetime
-from jobkit_core.scheduling import limits, ticks
-from jobkit_core.scheduling.retention import expire
+from jobkit_core.recurring import ticks
 from jobkit_core.stores.memory import MemoryStore
 from jobkit_core.stores.query import Order, Query
 from jobkit_core.worker.drain import DRAIN
-from jobkit_core.worker.upkeep import Timers
 
 _EXPIRY_INTERVAL = 60 * SECOND  # as in a worker
 
@@ -26,15 +26,15 @@ class Clock:
 
     def __init__(self, kit: JobKit, start: datetime | None = None) -> None:
         self._runtime = kit.runtime
-        self._store = store = self._runtime.backend.store
+        self._store = store = self._runtime.store
         if not isinstance(store, MemoryStore):
             raise ConfigurationError(
                 f'A Clock needs a kit with url="memory://", and this one uses {store.description}.'
             )
         self._now = store.now() if start is None else from_datetime(start, "start", ConfigurationError)
         store.now = lambda: self._now  # type: ignore[method-assign]
-        self._timers = Timers(self._runtime.backend)
-        self._timers.declare()
+        self._scheduler = self._runtime.build_maintenance()[0]
+        self._scheduler.declare()
         self._expire_at = self._now
 
     @property
@@ -61,20 +61,20 @@ class Clock:
     def jump_to(self, instant: datetime) -> None:
         """Sets the time as if nothing had run meanwhile. Schedules meet their missed ticks at the next move."""
         self._now = from_datetime(instant, "instant", ConfigurationError)
-        self._timers = Timers(self._runtime.backend)
+        self._scheduler = self._runtime.build_maintenance()[0]
         self._expire_at = self._now
 
     def _stops(self, duration: Duration) -> Iterator[None]:
         length = seconds(duration, "duration", ConfigurationError)
         if not length and duration:
             raise ConfigurationError(f"The clock cannot move on by {duration!r}. To go back, use jump_to.")
-        if any(member.profile.name != DRAIN for member in self._runtime.backend.roster.members()):
+        if any(member.profile.name != DRAIN for member in self._runtime.workers.members()):
             raise ConfigurationError(
                 "A worker is running, and would race the Clock for the jobs. Turn run_workers off in this test."
             )
         end = self._now + micros(length)
         while True:
-            while (due := self._timers.run_once()) is not None and due <= self._now:
+            while (due := self._scheduler.run_once()) is not None and due <= self._now:
                 pass
             if self._now >= min(end, self._expire_at):
                 self._expire()
@@ -92,5 +92,5 @@ class Clock:
 
     def _due_by(self, end: int) -> list[int]:
         jobs = self._store.find(Query(states=(SCHEDULED,), order=Order.DUE), 1)
-        entries = [entry for kind in (ticks.KIND, limits.KIND) for entry in self._store.read(kind)]
+        entries = [entry for kind in (ticks.KIND, limiter.KIND) for entry in self._store.read(kind)]
         return [*(job.run_at for job in jobs), *(entry.due_at or end for entry in entries)]

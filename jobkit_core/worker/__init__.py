@@ -1,1 +1,1 @@
-"""Fetching jobs, running one attempt, storing outcomes, the heartbeat and upkeep."""
+"""A worker's threads. The fetcher claims jobs, the slot pool runs them, and the completer stores how they ended."""

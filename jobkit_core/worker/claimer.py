@@ -1,22 +1,22 @@
 """Claims due jobs, and turns those that this worker can run into attempts."""
 
 import logging
+import sys
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection
 from dataclasses import replace
 from enum import Enum, auto
 
-from jobkit_core.client.backend import Backend
+from jobkit_core.execution.attempt import Attempt
+from jobkit_core.execution.plans import Plan, Plans
 from jobkit_core.model import transitions
 from jobkit_core.model.ids import new_token
 from jobkit_core.model.job import Job
-from jobkit_core.model.retries import unserved_delay
-from jobkit_core.stores.contract import Claim
-from jobkit_core.worker import admission
-from jobkit_core.worker.attempt import Attempt
+from jobkit_core.stores.contract import Claim, Store
+from jobkit_core.updater import Updater
 from jobkit_core.worker.lease import Lease
 from jobkit_core.worker.picker import Picker
-from jobkit_core.worker.plans import Plan, Plans
+from jobkit_core.worker_registry import WorkerRegistry
 
 log = logging.getLogger("jobkit")
 
@@ -32,72 +32,87 @@ class Isolation(Enum):
 class Claimer:
     def __init__(
         self,
-        backend: Backend,
+        store: Store,
+        updater: Updater,
+        workers: WorkerRegistry,
         plans: Plans,
         lease: Lease,
-        queues: Sequence[str] | Mapping[str, float] | None,
-        isolation: Isolation = Isolation.IN_PLACE,
+        picker: Picker,
+        isolation: Isolation,
     ) -> None:
-        self._isolation = isolation
-        self._backend = backend
+        self._store = store
+        self._updater = updater
+        self._workers = workers
         self._plans = plans
         self._lease = lease
-        self.picker = Picker(backend.store, queues)
+        self._isolation = isolation
         self._has_handlers = False
+        self._skipped_names: Collection[str] = ()
+        self.picker = picker
         self.unknown_names: set[str] = set()
-        self.left_to_others: Collection[str] = ()  # unknown here, but another worker runs them
+        self.claimed = 0  # a claim that is handed back counts too
+        self.most = sys.maxsize
+
+    @property
+    def has_handlers(self) -> bool:
+        self._has_handlers = self._has_handlers or bool(self._plans.names)  # one may be added late
+        return self._has_handlers
 
     def claim(self, wanted: int) -> list[Attempt] | None:
         """Returns `None` if there was nothing to claim."""
-        self._has_handlers = self._has_handlers or bool(self._backend.catalog.handled_names)  # one may be added late
-        if not self._has_handlers:
+        if not (self.has_handlers and (wanted := min(wanted, self.most - self.claimed))):
             return None
         lease = self._lease
         began, start_by, token = time.monotonic(), lease.valid_until, new_token()
         lease.claiming = token
         try:
-            now = self._backend.store.now()
-            jobs = self.picker.pick(Claim("", wanted, lease.owner, token, now, skip_names=self.left_to_others))
+            claim = Claim("", wanted, lease.owner, token, self._store.now(), skip_names=self._skipped_names)
+            jobs = self.picker.pick(claim)
             start_by = lease.valid_for(began, start_by)
-            plan_for = self._plan_for
-            attempts = [Attempt(job, plan, start_by) for job in jobs if (plan := plan_for(job))]
+            usual = {name: self._plan_for(name) for name in {job.name for job in jobs}}
+            attempts = [
+                Attempt(job, self._plan_for_suspect(job, plan) if job.notes else plan, start_by)
+                for job in jobs
+                if (plan := usual[job.name])
+            ]
             lease.held.update(attempts)
+            self.claimed += len(attempts)
             if len(attempts) < len(jobs):
-                self._postpone([job for job in jobs if not plan_for(job)], token)
+                self._leave_to_others([job for job in jobs if not usual[job.name]], token)
         finally:
             lease.claiming = None
-        admission.expect(attempts, self._backend)
         return attempts if jobs else None
 
     def review_peers(self) -> None:
+        """Claims skip the unknown names that another worker runs, or that only `jobkit worker` can."""
         if self.unknown_names:
-            served = {name for member in self._backend.roster.live() for name in member.profile.job_names}
-            self.left_to_others = self.unknown_names & (served | self._plans.isolated_names)
+            served = {name for worker in self._workers.live() for name in worker.profile.job_names}
+            self._skipped_names = self.unknown_names & (served | self._plans.isolated_names)
 
-    def _plan_for(self, job: Job) -> Plan | None:
-        plan = self._plans.get(job.name)
-        if plan and (plan.definition.options.isolate or job.notes):
-            if self._isolation is Isolation.REFUSED:
-                return None if plan.definition.options.isolate else plan
-            if self._isolation is Isolation.OWN_PROCESS:
-                is_due = plan.definition.options.isolate or transitions.needs_own_process(job)
-                return replace(plan, isolated=True) if is_due else plan
+    def _plan_for(self, name: str) -> Plan | None:
+        plan = self._plans.get(name)
+        if plan and plan.job_type.options.isolate and self._isolation is not Isolation.IN_PLACE:
+            return replace(plan, isolated=True) if self._isolation is Isolation.OWN_PROCESS else None
         return plan
 
-    def _postpone(self, jobs: list[Job], token: str) -> None:
+    def _plan_for_suspect(self, job: Job, plan: Plan) -> Plan:
+        is_due = self._isolation is Isolation.OWN_PROCESS and transitions.needs_own_process(job)
+        return replace(plan, isolated=True) if is_due else plan
+
+    def _leave_to_others(self, jobs: list[Job], token: str) -> None:
         """Other code may know these names: a newer release, or another service."""
-        now = self._backend.store.now()
+        now = self._store.now()
         new_names = {job.name for job in jobs} - self.unknown_names
         self.unknown_names = self.unknown_names | new_names
         self.review_peers()
-        served = self.left_to_others
+        skipped = self._skipped_names
         for name in new_names & self._plans.isolated_names:
             log.warning("The jobs named %r have isolate=True, so they wait for `jobkit worker`", name)
-        for name in new_names.difference(served):
+        for name in new_names.difference(skipped):
             log.warning("No worker has a handler for the job name %r. Its jobs wait until one does", name)
 
-        def postpone(job: Job) -> Job | None:
-            delay = 0 if job.name in served else unserved_delay(job.created_at, now)
+        def put_back(job: Job) -> Job | None:
+            delay = 0 if job.name in skipped else transitions.unserved_delay(job.created_at, now)
             return transitions.put_back(job, now, delay) if job.token == token else None
 
-        self._backend.recorder.apply(jobs, postpone, wait=False)
+        self._updater.apply(jobs, put_back, wait=False)

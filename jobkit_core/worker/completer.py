@@ -1,38 +1,113 @@
-"""The threads that gather ended attempts into batches, and keep trying until each is stored."""
+"""Stores how attempts ended, in batches, and then does what follows: permits, dependants and observers."""
 
+import logging
 import time
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from queue import Empty, Queue, SimpleQueue
+from typing import NamedTuple
 
-from jobkit_core.client.backend import Backend
-from jobkit_core.model.errors import StoreUnavailable
-from jobkit_core.pipeline.recorder import LOCKED_PAUSE
-from jobkit_core.pipeline.threads import start_thread
-from jobkit_core.scheduling.statistics import Tally
-from jobkit_core.stores.contract import PAGE_BYTES
-from jobkit_core.worker.attempt import Attempt
-from jobkit_core.worker.endings import Stored, flush_last, follow_up, store_endings
-from jobkit_core.worker.lease import Lease
-from jobkit_core.worker.routines import Routine, Trouble
+from jobkit_core.admin.statistics import RETRIED, StatisticsBuffer, duration_class
+from jobkit_core.concurrency.background_loop import BackgroundLoop, ErrorBackoff
+from jobkit_core.concurrency.threads import start_thread
+from jobkit_core.concurrency.wakeups import Wakeups
+from jobkit_core.execution.attempt import Attempt
+from jobkit_core.hooks.observers import Observers
+from jobkit_core.limits.limiter import Limiter
+from jobkit_core.limits.permits import Permit
+from jobkit_core.model.errors import JobKitError, StoreUnavailable
+from jobkit_core.model.job import ENQUEUED, FAILED, FINISHED, SUCCEEDED, Job
+from jobkit_core.model.transitions import Outcome
+from jobkit_core.stores.contract import PAGE_BYTES, Store
+from jobkit_core.updater import LOCKED_PAUSE, Changed, reapply
+from jobkit_core.workflows.settling import Workflows
+
+log = logging.getLogger("jobkit")
 
 _MOST_FOLLOW_UPS = 5
 _FLUSH_INTERVAL, _LONGEST_FLUSH_INTERVAL = 1.0, 15.0
 _MOST_TIME_FLUSHING = 0.02  # as a share; thousands of busy tenants make a flush long
 
 
+class FollowUp(NamedTuple):
+    observed: list[Changed]
+    unsettled: list[Job]
+    permits: set[Permit]
+
+
+class EndingWriter:
+    def __init__(
+        self, store: Store, workflows: Workflows, limiter: Limiter, observers: Observers, wakeups: Wakeups
+    ) -> None:
+        self._store = store
+        self._workflows = workflows
+        self._limiter = limiter
+        self._observers = observers
+        self._wakeups = wakeups
+        self.statistics = StatisticsBuffer(store)
+
+    def write(self, attempts: Sequence[Attempt]) -> tuple[FollowUp, list[Attempt]]:
+        """Also returns the attempts to try again. One that has lost its job is dropped."""
+        by_id = {attempt.job.id: attempt for attempt in attempts}
+        outcomes = {job_id: each.ending for job_id, each in by_id.items() if isinstance(each.ending, Outcome)}
+        committed = {job_id: outcome.stored for job_id, outcome in outcomes.items() if outcome.stored}
+        ends, batches = self._workflows.flag_batches(
+            [(each.job, each.end) for job_id, each in by_id.items() if job_id not in committed]
+        )
+        changes, locked = reapply(self._store, ends)
+        changes += committed.values()
+        again = [by_id[job.id] for job, _ in locked]
+        if len(by_id) < len(attempts):  # an attempt that lost its lease, and the one that took its place
+            again += [attempt for attempt in attempts if by_id[attempt.job.id] is not attempt]
+        jobs = [new for _, new in changes]
+        self._wakeups.stored(jobs)
+        self._count(jobs, by_id, outcomes)
+        observed = []
+        if self._observers.watch_changes(jobs):  # nobody was told of a claim that never started
+            observed = [
+                (old if by_id[old.id].started_at else replace(old, state=ENQUEUED), new) for old, new in changes
+            ]
+        permits = {permit for attempt in attempts for permit in attempt.permits}
+        return FollowUp(observed, [job for job in jobs if job.unsettled] + batches, permits), again
+
+    def follow_up(self, work: FollowUp) -> None:
+        self._observers.changed(work.observed)
+        self._limiter.admit_waiting(work.permits)
+        self._workflows.settle(work.unsettled)
+
+    def close(self) -> None:
+        try:
+            self.statistics.flush()
+        except JobKitError as error:
+            log.warning("The last attempts are missing from the statistics: %s", error)
+
+    def _count(self, jobs: list[Job], attempts: dict[str, Attempt], outcomes: dict[str, Outcome]) -> None:
+        """A snooze, a cancel or a shutdown is neither a success nor a failure."""
+        endings = [
+            (
+                job.tenant,
+                job.name,
+                SUCCEEDED if job.state == SUCCEEDED else FAILED if job.state in FINISHED else RETRIED,
+                duration_class(outcome.at - (attempts[job.id].started_at or outcome.at)),
+            )
+            for job in jobs
+            if (outcome := outcomes.get(job.id)) and (job.state == SUCCEEDED or outcome.error)
+        ]
+        if endings:
+            self.statistics.add(endings, self._store.known_now())
+
+
 class Completer:
     """It takes whatever is waiting, so a busy worker writes large batches and an idle one adds no delay."""
 
-    def __init__(self, backend: Backend, lease: Lease, longest_batch: int) -> None:
-        self._backend = backend
-        self._lease = lease
+    def __init__(self, writer: EndingWriter, held: set[Attempt], longest_batch: int) -> None:
+        self._writer = writer
+        self._held = held
         self._longest_batch = longest_batch
         self._ended: SimpleQueue[Attempt | None] = SimpleQueue()
-        self._follow_ups: Queue[Stored | None] = Queue()
+        self._follow_ups: Queue[FollowUp | None] = Queue()
         self._closed = False
-        self._tally = Tally(backend.store)
-        self._flusher = Routine("statistics", self._flush)
+        self._flusher = BackgroundLoop("statistics", self._flush)
         self.add = self._ended.put
 
     @property
@@ -46,7 +121,7 @@ class Completer:
 
     def start(self, set_up_thread: Callable[[], None]) -> None:
         start_thread("completer", self._complete)
-        start_thread("follow-up", partial(self._follow_up, set_up_thread))
+        start_thread("follow-up", lambda: self._follow_up(set_up_thread))
         self._flusher.start()
 
     def close(self) -> None:
@@ -54,23 +129,23 @@ class Completer:
         self._ended.put(None)
         self._follow_ups.put(None)
         self._flusher.stop()
-        flush_last(self._tally)
+        self._writer.close()
 
     def _flush(self) -> float:
         began = time.monotonic()
-        self._tally.flush()
+        self._writer.statistics.flush()
         return min(_LONGEST_FLUSH_INTERVAL, max(_FLUSH_INTERVAL, (time.monotonic() - began) / _MOST_TIME_FLUSHING))
 
     def _complete(self) -> None:
-        trouble = Trouble("storing of outcomes")
+        errors = ErrorBackoff("storing of outcomes")
         again: list[Attempt] = []
         while not self._closed:
             attempts = self._waiting(LOCKED_PAUSE * 5 if again else None) + again
             try:
                 again = self._store(attempts)
-                trouble.passed()
+                errors.succeeded()
             except Exception as error:
-                time.sleep(trouble.met(error))
+                time.sleep(errors.failed(error))
                 again = attempts if isinstance(error, StoreUnavailable) else self._store_singly(attempts)
 
     def _waiting(self, timeout: float | None) -> list[Attempt]:
@@ -80,8 +155,8 @@ class Completer:
             attempt = self._ended.get(timeout=timeout)
             while attempt:
                 attempts.append(attempt)
-                if attempt.outcome and attempt.outcome.result:
-                    characters += len(attempt.outcome.result)
+                if isinstance(ending := attempt.ending, Outcome) and ending.result:
+                    characters += len(ending.result)
                 if len(attempts) == self._longest_batch or characters >= PAGE_BYTES:
                     break
                 attempt = self._ended.get_nowait()
@@ -90,10 +165,10 @@ class Completer:
         return attempts
 
     def _store(self, attempts: list[Attempt]) -> list[Attempt]:
-        stored, again = store_endings(self._backend, attempts, self._tally)
-        if any(stored):
-            self._follow_ups.put(stored)
-        self._lease.held.difference_update(set(attempts).difference(again) if again else attempts)
+        follow_up, again = self._writer.write(attempts)
+        if any(follow_up):
+            self._follow_ups.put(follow_up)
+        self._held.difference_update(set(attempts).difference(again) if again else attempts)
         return again
 
     def _store_singly(self, attempts: list[Attempt]) -> list[Attempt]:
@@ -108,12 +183,12 @@ class Completer:
 
     def _follow_up(self, set_up: Callable[[], None]) -> None:
         set_up()
-        trouble = Trouble("settling of jobs")
-        while stored := self._follow_ups.get():
+        errors = ErrorBackoff("settling of jobs")
+        while follow_up := self._follow_ups.get():
             try:
-                follow_up(self._backend, stored)
-                trouble.passed()
+                self._writer.follow_up(follow_up)
+                errors.succeeded()
             except Exception as error:
-                trouble.met(error)  # upkeep does what is left
+                errors.failed(error)  # maintenance does what is left
             finally:
                 self._follow_ups.task_done()

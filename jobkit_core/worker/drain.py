@@ -1,115 +1,93 @@
 """Runs due jobs one at a time on the caller's thread, through the same steps as a worker."""
 
-import asyncio
 import time
-from contextlib import suppress
-from contextvars import Context
+from dataclasses import dataclass, field
 from functools import partial
 
-from jobkit_core.client.backend import Backend
+from jobkit_core.concurrency.threads import Loops
+from jobkit_core.execution.attempt import Attempt, PutBack
+from jobkit_core.execution.executor import Executor
+from jobkit_core.maintenance.cleaner import Cleaner
+from jobkit_core.maintenance.rescuer import Rescuer
+from jobkit_core.maintenance.scheduler import Scheduler
 from jobkit_core.model import transitions
-from jobkit_core.model.errors import JobKitError
 from jobkit_core.model.job import SCHEDULED
-from jobkit_core.pipeline.activation import NeedsLoop
-from jobkit_core.pipeline.recorder import LOCKED_PAUSE
-from jobkit_core.pipeline.threads import run_now, running_loop
-from jobkit_core.scheduling.statistics import Tally
+from jobkit_core.stores.contract import Store
 from jobkit_core.stores.query import Order, Query
-from jobkit_core.worker.attempt import Attempt
+from jobkit_core.updater import LOCKED_PAUSE, Updater
 from jobkit_core.worker.claimer import Claimer
-from jobkit_core.worker.endings import flush_last, follow_up, store_endings
+from jobkit_core.worker.completer import EndingWriter
 from jobkit_core.worker.lease import Lease
-from jobkit_core.worker.outcomes import is_failure
-from jobkit_core.worker.performer import Performer
-from jobkit_core.worker.plans import Plans
-from jobkit_core.worker.upkeep import promote_due
 
 DRAIN = "drain"  # its name among the workers
+_LONGEST_HEARTBEAT = 10.0
 
 
+@dataclass(eq=False, repr=False)
 class Drain:
-    def __init__(self, backend: Backend, plans: Plans, loop: asyncio.AbstractEventLoop | None, scheduled: bool) -> None:
-        plans.prepare()
-        self._backend = backend
-        self._loop = loop
-        self._scheduled = scheduled
-        self._lease = Lease(backend, DRAIN, None, 1, [])
-        self._claimer = Claimer(backend, plans, self._lease, None)
-        self._performer = Performer(backend, self._lease.check_soon, ignore_rates=scheduled)
-        self._parked: set[str] = set()
-        self._tally = Tally(backend.store)
-        self.stopping = False
+    store: Store
+    updater: Updater
+    loops: Loops
+    lease: Lease
+    claimer: Claimer
+    executor: Executor
+    writer: EndingWriter
+    scheduler: Scheduler
+    rescuer: Rescuer
+    cleaner: Cleaner
+    stopping: bool = False
+    _put_off: set[str] = field(default_factory=set)
 
-    def run(self, raise_errors: bool) -> int:
-        backend, lease = self._backend, self._lease
-        if not backend.catalog.handled_names:
+    def run(self, skip_delays: bool, raise_errors: bool) -> int:
+        if not self.claimer.has_handlers:
             return 0
-        if backend.loops.app and backend.loops.app is running_loop():
-            raise JobKitError("drain() would block the app's event loop. Use await kit.async_drain().")
-        lease.beat()
-        lease.routine.start()
+        self.executor.admission.ignores_rates = skip_delays
+        self.lease.beat()
+        self.lease.loop.start()
         try:
-            return self._run(raise_errors)
+            attempts = 0
+            self.scheduler.run_once(fire_schedules=False)
+            while not self.stopping:
+                claimed = self.claimer.claim(1)
+                if claimed is None and not (self._make_more_due() or (skip_delays and self._skip_a_delay())):
+                    break
+                attempts += sum(self._run(attempt, raise_errors) for attempt in claimed or ())
+            return attempts
         finally:
-            lease.routine.stop()
-            lease.routine.join(time.monotonic() + backend.settings.store_timeout)
-            flush_last(self._tally)
-            lease.end()
+            self.lease.loop.stop()
+            self.lease.loop.join(time.monotonic() + _LONGEST_HEARTBEAT)
+            self.writer.close()
+            self.lease.end(self.rescuer.dismiss)
 
-    def _run(self, raise_errors: bool) -> int:
-        attempts = 0
-        promote_due(self._backend)
-        while not self.stopping:
-            claimed = self._claimer.claim(1)
-            if claimed is None and not self._make_more_due():
-                break
-            for attempt in claimed or ():
-                self._perform(attempt)
-                self._store(attempt)
-                attempts += bool(attempt.outcome)
-                if attempt.put_back and attempt.put_back[1]:
-                    self._parked.add(attempt.job.id)
-                if (
-                    attempt.error
-                    and is_failure(attempt)
-                    and (raise_errors or isinstance(attempt.error, KeyboardInterrupt))
-                ):
-                    raise attempt.error
-        return attempts
-
-    def _perform(self, attempt: Attempt) -> None:
-        if not attempt.plan.needs_loop:
-            with suppress(NeedsLoop):
-                return Context().run(run_now, self._performer.perform(attempt, False))
-        loop = self._loop or self._backend.loops.current()
-        return Context().run(asyncio.run_coroutine_threadsafe, self._performer.perform(attempt, True), loop).result()
-
-    def _store(self, attempt: Attempt) -> None:
-        while True:
-            stored, locked = store_endings(self._backend, [attempt], self._tally)
-            if not locked:
-                self._lease.held.discard(attempt)
-                return follow_up(self._backend, stored)
+    def _run(self, attempt: Attempt, raise_errors: bool) -> bool:
+        """Returns whether it started."""
+        errors: list[BaseException] = []
+        self.executor.on_error = errors.append  # with their frames, for a debugger
+        ending = attempt.ending = self.executor.execute_now(attempt, self.loops)
+        while (written := self.writer.write([attempt]))[1]:
             time.sleep(LOCKED_PAUSE)
+        self.lease.held.discard(attempt)
+        self.writer.follow_up(written[0])
+        if isinstance(ending, PutBack):
+            if ending.delay:
+                self._put_off.add(attempt.job.id)
+            return False
+        if errors and ending.error and (raise_errors or isinstance(errors[0], KeyboardInterrupt)):
+            raise errors[0]
+        return True
 
     def _make_more_due(self) -> bool:
-        backend = self._backend
-        if backend.outbox and backend.outbox.relay():
+        if self.cleaner.release_jobs():
             return True
-        backend.limits.sweep()
-        due = promote_due(backend)
-        if (due is not None and due <= backend.store.now()) or backend.workflows.settle_leftovers():
-            return True
-        return self._scheduled and self._skip_a_delay()
+        due = self.scheduler.run_once(fire_schedules=False)
+        return due is not None and due <= self.store.now()
 
     def _skip_a_delay(self) -> bool:
         """Takes the job that would be due next, so that the order of delays holds."""
-        backend, limit = self._backend, 1
+        limit, unknown = 1, self.claimer.unknown_names
         while True:
-            jobs = backend.store.find(Query(states=(SCHEDULED,), order=Order.DUE), limit)
-            runnable = [
-                job for job in jobs if job.id not in self._parked and job.name not in self._claimer.unknown_names
-            ]
+            jobs = self.store.find(Query(states=(SCHEDULED,), order=Order.DUE), limit)
+            runnable = [job for job in jobs if job.id not in self._put_off and job.name not in unknown]
             if runnable or len(jobs) < limit:
-                return bool(backend.recorder.apply(runnable[:1], partial(transitions.promote, now=backend.store.now())))
+                return bool(self.updater.apply(runnable[:1], partial(transitions.promote, now=self.store.now())))
             limit *= 10

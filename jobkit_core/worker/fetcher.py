@@ -1,68 +1,64 @@
-"""Keeps the lanes fed, and hands back what would otherwise wait behind slow jobs."""
+"""Keeps the slots supplied with jobs, and hands back those that would otherwise wait behind slow ones."""
 
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
 
-from jobkit_core.client.backend import Backend
+from jobkit_core.concurrency.background_loop import BackgroundLoop
+from jobkit_core.execution.attempt import Attempt, PutBack
 from jobkit_core.model.transitions import CRASHES_TO_RUN_ALONE
-from jobkit_core.pipeline.interpreter import tuning
-from jobkit_core.worker.attempt import Attempt
 from jobkit_core.worker.claimer import Claimer
-from jobkit_core.worker.lanes import Lanes
 from jobkit_core.worker.lease import Lease
 from jobkit_core.worker.prefetch import Prefetch
-from jobkit_core.worker.routines import Routine
+from jobkit_core.worker.slots import SlotPool
 
 _HAND_BACK_AFTER = 2.5  # windows of the prefetch
-_GLANCE = 0.02
+_SHORT_PAUSE, _SHORTEST_PAUSE = 0.02, 0.002
 
-# One suspect runs at a time in a process, or one worker's crash would be blamed on another's job.
+# One crash suspect runs at a time in a process, or one worker's crash would be blamed on another's job.
 _alone_in_process = threading.Lock()
 
 
 class Fetcher:
     def __init__(
         self,
-        backend: Backend,
         claimer: Claimer,
-        lanes: Lanes,
+        slots: SlotPool,
         lease: Lease,
-        on_ended: Callable[[Attempt], None],
-        longest_batch: int,
         room_downstream: Callable[[], int],
+        longest_batch: int,
+        poll_interval: float,
     ) -> None:
-        self._poll_interval = backend.settings.poll_interval
         self._claimer = claimer
-        self._lanes = lanes
+        self._slots = slots
         self._lease = lease
-        self._on_ended = on_ended
-        self._longest_batch = longest_batch
         self._room_downstream = room_downstream
-        self._prefetch = Prefetch(lanes.size, longest_batch)
+        self._longest_batch = longest_batch
+        self._poll_interval = poll_interval
+        self._prefetch = Prefetch(slots.size, longest_batch)
         self._offered = 0
         self._offers: deque[tuple[float, int]] = deque()  # when, and how many had been offered by then
         self._look_at = 0.0
         self._suspect: Attempt | None = None
         self._suspect_started = False
-        self.routine = Routine("fetcher", self._step)
         self.claims = 0
         self.found_nothing_at = 0.0  # when a look that found nothing began
+        self.on_prefetch: Callable[[int], None] = lambda jobs: None
+        self.loop = BackgroundLoop("fetcher", self._step)
+        slots.on_room = self.loop.wake
 
     def look_now(self) -> None:
         self._look_at = 0.0
-        self.routine.wake()
+        self.loop.wake()
 
     def hand_back(self, attempts: Iterable[Attempt]) -> None:
         for attempt in attempts:
-            attempt.hand_back()
-            self._on_ended(attempt)
+            self._slots.end(attempt, PutBack(attempt.job.run_at))
 
     def hand_back_all(self) -> None:
-        """For after `routine` has stopped."""
-        tuning.expect(self, 0)
-        self.hand_back(self._lanes.take_back())
+        """For after `loop` has stopped."""
+        self.hand_back(self._slots.take_back())
         suspect, self._suspect = self._suspect, None
         if suspect and self._suspect_started:
             _alone_in_process.release()
@@ -70,61 +66,61 @@ class Fetcher:
             self.hand_back([suspect])
 
     def _step(self) -> float:
-        lanes, now = self._lanes, time.monotonic()
+        slots, now = self._slots, time.monotonic()
         self._hand_back_if_stale(now)
-        lanes.backlog.keep_only(self._lease.held)
-        if lanes.backlog.has_too_many_outcomes:
-            return _GLANCE / 10
-        lanes.reopen()
+        slots.backlog.keep_only(self._lease.held)
+        if slots.backlog.has_too_many_outcomes:
+            return _SHORTEST_PAUSE
+        if slots.ready:  # slots close while too many outcomes wait
+            slots.open()
         if self._suspect:
             self._run_alone(self._suspect)
-            return _GLANCE
-        in_lanes = len(lanes.ready) + lanes.busy
-        size = self._prefetch.size(now, self._offered - in_lanes)
-        tuning.expect(self, 0 if self.routine.stopping.is_set() else size - lanes.size)
-        room = size - in_lanes
-        enough = min(self._longest_batch, size // 3)
-        lanes.low_water = max(0, size - lanes.size - enough)
+            return _SHORT_PAUSE
+        in_slots = len(slots.ready) + slots.busy
+        size = self._prefetch.size(now, self._offered - in_slots)
+        self.on_prefetch(size - slots.size)
+        room, worth_a_claim = size - in_slots, min(self._longest_batch, size // 3)
+        slots.low_water = max(0, size - slots.size - worth_a_claim)
+        pause = _SHORT_PAUSE if slots.ready else self._poll_interval
         if now < self._look_at:
-            return min(self._look_at - now, _GLANCE if lanes.ready else self._poll_interval)
+            return min(self._look_at - now, pause)
         if now > self._lease.valid_until:
-            return _GLANCE
-        if len(self._lease.held) - in_lanes > self._prefetch.most_unstored:
-            return _GLANCE / 10
-        if room <= 0 or (lanes.ready and room < enough):
-            return _GLANCE if lanes.ready else self._poll_interval
-        if (room := min(room, self._room_downstream() - len(lanes.ready))) <= 0 or lanes.backlog.has_too_many_jobs:
-            return _GLANCE / 10
-        self._look_at = now + self._poll_interval
-        attempts = self._claimer.claim(min(room, self._longest_batch))
-        if attempts is None:
-            self.found_nothing_at = now
-        else:
-            self._prefetch.claim_took(time.monotonic() - now)
-            self.claims += 1
-            if not self._claimer.picker.took_the_last:
-                self._look_at = 0.0
-            self._offer(attempts)
+            return _SHORT_PAUSE
+        if len(self._lease.held) - in_slots > self._prefetch.most_unstored:
+            return _SHORTEST_PAUSE
+        if room <= 0 or (slots.ready and room < worth_a_claim):
+            return pause
+        if (room := min(room, self._room_downstream() - len(slots.ready))) <= 0 or slots.backlog.has_too_many_jobs:
+            return _SHORTEST_PAUSE
+        self._claim(min(room, self._longest_batch), now)
         return 0
 
-    def _offer(self, attempts: list[Attempt]) -> None:
-        if self.routine.stopping.is_set():
-            return self.hand_back(attempts)
-        if suspects := [attempt for attempt in attempts if attempt.job.notes and _must_run_alone(attempt)]:
+    def _claim(self, wanted: int, now: float) -> None:
+        self._look_at = now + self._poll_interval
+        attempts = self._claimer.claim(wanted)
+        if attempts is None:
+            self.found_nothing_at = now
+            return
+        self._prefetch.claim_took(time.monotonic() - now)
+        self.claims += 1
+        if not self._claimer.picker.took_the_last:
+            self._look_at = 0.0
+        if self.loop.stopping.is_set():
+            self.hand_back(attempts)
+        elif suspects := [attempt for attempt in attempts if attempt.job.notes and _must_run_alone(attempt)]:
             self._suspect, self._suspect_started = suspects[0], False
-            return self.hand_back(attempt for attempt in attempts if attempt is not suspects[0])
-        if attempts:
+            self.hand_back(attempt for attempt in attempts if attempt is not suspects[0])
+        elif attempts:
             self._offered += len(attempts)
             self._offers.append((time.monotonic(), self._offered))
-            self._lanes.offer(attempts)
-        return None
+            self._slots.offer(attempts)
 
     def _hand_back_if_stale(self, now: float) -> None:
-        started = self._offered - len(self._lanes.ready)
+        started = self._offered - len(self._slots.ready)
         while self._offers and self._offers[0][1] <= started:
             self._offers.popleft()
         if self._offers and now - self._offers[0][0] > _HAND_BACK_AFTER * self._prefetch.window:
-            stale = self._lanes.take_back()
+            stale = self._slots.take_back()
             self._offered -= len(stale)
             self._offers.clear()
             self.hand_back(stale)
@@ -134,12 +130,12 @@ class Fetcher:
             if suspect not in self._lease.held:
                 self._suspect = None
                 _alone_in_process.release()
-                self.routine.wake()
+                self.loop.wake()
         elif self._lease.held == {suspect} and _alone_in_process.acquire(blocking=False):
             self._suspect_started = True
             suspect.start_by = self._lease.valid_until  # its start is a fenced write, so the wait is no risk
             self._offered += 1
-            self._lanes.offer([suspect])
+            self._slots.offer([suspect])
 
 
 def _must_run_alone(attempt: Attempt) -> bool:

@@ -4,10 +4,12 @@ import threading
 from concurrent.futures import Future
 from dataclasses import dataclass
 
-from jobkit_core.client.backend import Backend
-from jobkit_core.model.forks import reset_after_fork
-from jobkit_core.scheduling.roster import HEARTBEAT
-from jobkit_core.worker.crew import Crew
+from jobkit_core.concurrency.forks import reset_after_fork
+from jobkit_core.concurrency.threads import Threads
+from jobkit_core.concurrency.wakeups import Wakeups
+from jobkit_core.stores.contract import Store
+from jobkit_core.worker.running import RunningWorker
+from jobkit_core.worker_registry import HEARTBEAT
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,8 +30,10 @@ class Health:
 
 
 class Probe:
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
+    def __init__(self, store: Store, threads: Threads, wakeups: Wakeups) -> None:
+        self._store = store
+        self._threads = threads
+        self._wakeups = wakeups
         self.after_fork()
         reset_after_fork(self)
 
@@ -38,28 +42,29 @@ class Probe:
         self._asking: Future[str | None] | None = None
 
     def check(self, timeout: float) -> Health:
-        crews = [each for each in list(self._backend.wakeups.sleepers) if isinstance(each, Crew)]
-        jams = [f"Every slot of worker {crew.id} is held by a stuck job." for crew in crews if crew.is_jammed]
+        workers = [each for each in list(self._wakeups.sleepers) if isinstance(each, RunningWorker)]
+        jammed = [worker for worker in workers if len(worker.lease.stuck) >= worker.slots.size]
+        jams = [f"Every slot of worker {worker.id} is held by a stuck job." for worker in jammed]
         try:
             outage = self._ask_store().result(timeout)
         except TimeoutError:
             outage = f"The store did not answer within {timeout:g} s."
         except RuntimeError as error:
             outage = f"No thread could be started to reach the store: {error}."
-        return Health(not jams, not outage, [crew.id for crew in crews], [*jams, outage] if outage else jams)
+        return Health(not jams, not outage, [worker.id for worker in workers], [*jams, outage] if outage else jams)
 
     def _ask_store(self) -> Future[str | None]:
         """Probes share one question, so a store that hangs does not collect a thread for each."""
         with self._lock:
             if self._asking is None or self._asking.done():
                 asking: Future[str | None] = Future()
-                self._backend.threads.submit(lambda: asking.set_result(self._outage()))
+                self._threads.submit(lambda: asking.set_result(self._outage()))
                 self._asking = asking
             return self._asking
 
     def _outage(self) -> str | None:
         try:
-            self._backend.store.read(HEARTBEAT, ["probe"])
+            self._store.read(HEARTBEAT, ["probe"])
         except Exception as error:
             return str(error) or type(error).__name__
         return None

@@ -6,8 +6,8 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from jobkit_core.pipeline.observers import deliver_later
-from jobkit_core.worker.routines import Routine
+from jobkit_core.concurrency.background_loop import BackgroundLoop
+from jobkit_core.hooks.observers import deliver_later
 
 log = logging.getLogger("jobkit")
 
@@ -20,7 +20,7 @@ class Notifier:
     def __init__(self) -> None:
         self._deliveries: deque[tuple[Callable[[], None], int]] = deque()
         self._most = _SHORTEST_BACKLOG
-        self.routine = Routine("notifier", self._deliver)
+        self.loop = BackgroundLoop("notifier", self._deliver)
 
     @property
     def backlog(self) -> int:
@@ -35,13 +35,13 @@ class Notifier:
         deliver_later.set(self._add)
 
     def close(self) -> None:
-        self.routine.stop()
+        self.loop.stop()
         if skipped := self.backlog:
             log.warning("The worker stops before its slow observers have heard of up to %d changes", skipped)
 
     def _add(self, delivery: Callable[[], None], jobs: int) -> None:
         self._deliveries.append((delivery, jobs))
-        self.routine.wake()
+        self.loop.wake()
 
     def _deliver(self) -> float:
         if not self._deliveries:

@@ -23,7 +23,7 @@ from jobkit_core import Filter, Handler, JobKit, JobManager, job, signals
 if TYPE_CHECKING:
     from decimal import Decimal
     from jobkit_core import JobContext, JobInfo
-    from jobkit_core.model.filters import PerformingEvent
+    from jobkit_core.api.filters import PerformingEvent
 
 seen = []
 

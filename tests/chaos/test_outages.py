@@ -107,7 +107,7 @@ def test_a_flask_app_starts_and_serves_while_its_store_is_mute_and_works_once_it
 
 def test_a_lost_reply_neither_fails_nor_doubles_a_call(proxy, settings, closing, monkeypatch):
     kit = closing(JobKit(records=[Task], **settings))
-    jobs, store = kit.jobs, kit.runtime.backend.store
+    jobs, store = kit.jobs, kit.runtime.store
     jobs.cancel(jobs.enqueue(Task()))  # opens the connections
 
     def losing_its_reply(write):

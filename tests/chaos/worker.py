@@ -7,11 +7,11 @@ import time
 import psutil
 
 from jobkit_core import StoreUnavailable, signals
+from jobkit_core.execution.attempt import Attempt
+from jobkit_core.maintenance import scheduler
 from jobkit_core.model import transitions
-from jobkit_core.scheduling.workflows import Workflows
-from jobkit_core.worker import upkeep
-from jobkit_core.worker.attempt import Attempt
 from jobkit_core.worker.lease import Lease
+from jobkit_core.workflows.settling import Workflows
 from tests.chaos.app import new_kit
 from tests.chaos.observers import Observer, observe
 from tests.chaos.workload import note
@@ -43,7 +43,7 @@ def remove(safeguard):
             transitions.conclude(job, self.started_at, self.outcome) if self.outcome else end(self, job)
         )
     elif safeguard == "rescue":
-        upkeep.rescue_silent = lambda *_: None
+        scheduler.rescue_silent = lambda *_: None
     elif safeguard == "settling":
         Workflows.settle = Workflows.settle_leftovers = lambda *_: None
 

@@ -4,7 +4,7 @@ import threading
 from dataclasses import replace
 
 from jobkit_core import Access
-from jobkit_core.client.attention import needs_attention
+from jobkit_core.admin.diagnostics import needs_attention
 from jobkit_core.worker.lease import Lease
 from tests.cli.conftest import invoke
 from tests.support.apps.isolated import Alone
@@ -15,7 +15,7 @@ on_sqlite = only_on("sqlite")
 
 
 def kinds(kit):
-    return [each.kind for each in needs_attention(kit.runtime.backend)]
+    return [each.kind for each in needs_attention(kit.runtime)]
 
 
 def levels(url, code):
@@ -40,7 +40,7 @@ def test_a_deep_backlog_of_isolated_jobs_asks_for_jobkit_worker(mount, url):
 def test_an_isolated_job_that_a_worker_can_take_is_not_reported(make_kit):
     kit = make_kit(handlers=[handler_for(Alone)])
     kit.jobs.enqueue(Alone())
-    Lease(kit.runtime.backend, "supervised", None, 1, []).beat()
+    Lease(kit.runtime, "supervised", None, 1, []).beat()
     assert kinds(kit) == []
 
 
@@ -67,10 +67,10 @@ def test_a_job_that_shutdowns_keep_interrupting_is_reported_once(mount, url):
 @on_sqlite
 def test_a_stalled_worker_is_a_warning_until_its_own_next_heartbeat(mount, url, viewer):
     kit, browser = mount(url=url, lease=3600)
-    backend = kit.runtime.backend
+    backend = kit.runtime
     lease = Lease(backend, "stuck", None, 1, [])
     lease.beat()
-    backend.roster.renew_stalled(lease.owner, False)
+    backend.workers.renew_stalled(lease.owner, False)
     backend.store.swap([replace(each, due_at=each.due_at - 10_000_000) for each in backend.store.read("worker")])
     assert f"Worker {lease.owner} has been stalled" in browser.get("/").part("attention").text
     assert levels(url, code=0)["stalled_worker"] == "warning"

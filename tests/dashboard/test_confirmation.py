@@ -43,7 +43,7 @@ def test_a_job_that_is_retried_as_it_is_being_deleted_stays(mount, monkeypatch):
     kit, browser = mount()
     job_id = kit.jobs.enqueue(Task("KeyError: x"))
     kit.drain(raise_errors=False)
-    store = kit.runtime.backend.store
+    store = kit.runtime.store
     delete = store.delete
 
     def retry_then_delete(jobs):

@@ -4,7 +4,7 @@ import threading
 import pytest
 
 from jobkit_core import Access
-from jobkit_core.client import scan
+from jobkit_core.admin import scan
 from jobkit_core.dashboard.pages import bulk, failures, jobs
 from tests.support.kits import PATIENCE, Other, Task, eventually, states
 from tests.support.stores import only_on
@@ -132,7 +132,7 @@ def test_all_that_match_means_those_that_were_counted(mount):
 
 def test_a_change_that_takes_too_long_asks_about_the_rest(mount, monkeypatch):
     monkeypatch.setattr(bulk, "_ACTING", 0)
-    monkeypatch.setattr("jobkit_core.client.bulk.PAGE", 3)
+    monkeypatch.setattr("jobkit_core.admin.bulk.PAGE", 3)
     kit, browser = mount()
     kit.jobs.enqueue_many([Task()] * 5)
     page = browser.get("/jobs").press("Cancel all").press("Cancel 5 jobs")
@@ -143,7 +143,7 @@ def test_a_change_that_takes_too_long_asks_about_the_rest(mount, monkeypatch):
 @only_on("sqlite")
 def test_forty_thousand_failures_are_searched_and_retried_in_one_action(mount, url, viewer):
     kit, browser = mount(url=url)
-    store, viewer.access = kit.runtime.backend.store, Access(actor="ops")
+    store, viewer.access = kit.runtime.store, Access(actor="ops")
     kit.jobs.enqueue(Task("OSError: the mail server is down"))
     unrelated = kit.jobs.enqueue(Task("KeyError: x"))
     kit.drain(raise_errors=False)

@@ -111,7 +111,7 @@ def test_authorize_is_a_dependency_and_the_store_is_never_called_on_the_loop(mou
     kit, browser = mount(authorize=authorize)
     job_id = kit.jobs.enqueue(Task())
     assert browser.get("/").status == 403
-    store, on_loop = kit.runtime.backend.store, []
+    store, on_loop = kit.runtime.store, []
 
     def watched(method):
         def call(*arguments, **keywords):

@@ -10,7 +10,7 @@ from pydantic import SecretStr
 
 from jobkit_core import Access, ConfigurationError, Recurring
 from jobkit_core.dashboard.routes import ROUTES
-from jobkit_core.scheduling.ticks import schedule_key
+from jobkit_core.recurring.ticks import schedule_key
 from tests.dashboard.browsing import Browser
 from tests.dashboard.hosts import ORIGIN, client_of
 from tests.support.kits import Other, Task, handler_for

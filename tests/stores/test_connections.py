@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from jobkit_core import StoreUnavailable
-from jobkit_core.stores import idle
+from jobkit_core.stores import pool as pools
 from tests.support.kits import PATIENCE, Task, eventually
 from tests.support.proxy import Proxy
 from tests.support.stores import DURABLE_STORES, only_on
@@ -26,7 +26,7 @@ def proxy(url):
 
 @pytest.fixture
 def quick_sweeps(monkeypatch):
-    monkeypatch.setattr(idle, "SWEEP_EVERY", 0.2, raising=False)
+    monkeypatch.setattr(pools, "SWEEP_EVERY", 0.2, raising=False)
 
 
 def burst(jobs, proxy, most):
@@ -82,7 +82,7 @@ def test_a_call_succeeds_after_its_idle_connection_was_dropped_in_silence(make_k
 
 @only_on("postgres", "mysql", "redis")
 def test_a_connection_is_replaced_when_it_is_old(make_kit, url, proxy, monkeypatch):
-    monkeypatch.setattr(idle, "_LIFETIME", 1, raising=False)
+    monkeypatch.setattr(pools, "_LIFETIME", 1, raising=False)
     jobs = make_kit(url=proxy.route(url)).jobs
     jobs.count()
     accepted = proxy.accepted
@@ -110,7 +110,7 @@ def test_silent_hosts_share_the_timeout(make_kit, url, proxy):
 
 @pytest.mark.usefixtures("quick_sweeps")
 def test_whatever_fails_a_connection_has_one_user_and_is_closed_once(monkeypatch):
-    monkeypatch.setattr(idle, "_TRUSTED_FOR", 0)
+    monkeypatch.setattr(pools, "_TRUSTED_FOR", 0)
     chance, opened, closed, users = random.Random(1), [], [], {}
 
     def sometimes_fail(connection=None):
@@ -133,7 +133,7 @@ def test_whatever_fails_a_connection_has_one_user_and_is_closed_once(monkeypatch
             del users[connection]
             pool.put(connection, keep=chance.random() < 0.95)
 
-    pool = idle.IdleConnections(connect, sometimes_fail, closed.append)
+    pool = pools.ConnectionPool(connect, sometimes_fail, closed.append)
     with ThreadPoolExecutor(12) as threads:
         list(threads.map(use, range(1000)))
     eventually(lambda: len(opened) - len(closed) <= 1)

@@ -11,7 +11,7 @@ from tests.support.stores import STORES, only_on
 class TestContract(StoreContract):
     @pytest.fixture
     def store(self, make_kit):
-        return make_kit(store_timeout=100).runtime.backend.store
+        return make_kit(store_timeout=100).runtime.store
 
 
 @only_on("sqlite", "postgres", "mysql")

@@ -101,7 +101,7 @@ def enqueue():
         print(error)
 
 jobs.enqueue(Quick())
-write = kit.runtime.backend.store._connections.write
+write = kit.runtime.store._connections.write
 threading.Thread(target=write, args=(lambda run: writing.set() or forked.wait(), True), daemon=True).start()
 writing.wait()
 finish(in_child(enqueue))

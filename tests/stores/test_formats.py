@@ -77,7 +77,7 @@ def test_a_start_may_leave_it_to_the_migrate_command(make_kit, upgrade, setting)
     kit = make_kit(**setting)
     with pytest.raises(ConfigurationError, match=r"format 1.*jobkit migrate"):
         kit.jobs.count()
-    assert kit.runtime.backend.store.migrate() == "Migrated the schema from format 1 to format 2."
+    assert kit.runtime.store.migrate() == "Migrated the schema from format 1 to format 2."
     assert names(kit) == ["Renamed"] * 2
 
 
@@ -122,6 +122,6 @@ def test_a_long_migration_keeps_its_lock_and_outlasts_store_timeout(make_kit, up
 def test_the_longest_namespace_can_be_backed_up(make_kit, upgrade):
     make_kit(namespace="n" * 40).jobs.enqueue(Task())
     upgrade()
-    done = make_kit(namespace="n" * 40, backup=True).runtime.backend.store.migrate()
+    done = make_kit(namespace="n" * 40, backup=True).runtime.store.migrate()
     upgrade(None)
     assert names(make_kit(namespace=done.split()[-1].rstrip("."))) == ["Task"]

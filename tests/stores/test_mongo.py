@@ -42,7 +42,7 @@ def commands(monkeypatch):
 
 @pytest.fixture
 def store(commands, make_kit):
-    return make_kit(store_timeout=100).runtime.backend.store
+    return make_kit(store_timeout=100).runtime.store
 
 
 @on_mongo

@@ -61,7 +61,7 @@ def test_connections_that_the_server_has_closed_are_renewed(make_kit, mysql, dat
 
 
 def test_the_victim_of_a_deadlock_tries_again(make_kit, engine, mysql):
-    store = make_kit().runtime.backend.store
+    store = make_kit().runtime.store
     store.swap([Entry("kind", "a", "1"), Entry("kind", "b", "1")])
     changed = [Entry("kind", entry.key, "2", version=entry.version) for entry in store.read("kind")]
     swapping = threading.Thread(target=store.swap, args=[changed])
@@ -138,7 +138,7 @@ def test_the_printed_sql_and_four_privileges_make_a_working_store(make_kit, mysq
         with pytest.raises(StoreUnavailable, match=advice) as caught:
             kit.jobs.enqueue(Task())
         assert "hunter2" not in str(caught.value)
-    mysql.execute(kit.runtime.backend.store.schema_sql(), database)
+    mysql.execute(kit.runtime.store.schema_sql(), database)
     kit.jobs.enqueue(Task())
     assert kit.drain() == 1
 
@@ -149,7 +149,7 @@ def test_a_missing_database_is_reported_at_once(url, mysql):
 
 
 def test_a_review_names_a_log_that_is_not_flushed(make_kit):
-    assert [fix for _, fix in make_kit().runtime.backend.store.review()] == ["Set innodb_flush_log_at_trx_commit = 1."]
+    assert [fix for _, fix in make_kit().runtime.store.review()] == ["Set innodb_flush_log_at_trx_commit = 1."]
 
 
 @pytest.mark.parametrize(
@@ -160,7 +160,7 @@ def test_the_servers_defaults_for_sessions_change_nothing(make_kit, set_global, 
     kit = make_kit()
     ids = [*kit.jobs.enqueue_many([Task()] * 20), kit.jobs.enqueue(Task())]
     kit.close()
-    assert (len(kit.runtime.backend.store.get(ids)), kit.drain()) == (21, 21)
+    assert (len(kit.runtime.store.get(ids)), kit.drain()) == (21, 21)
 
 
 def test_a_server_whose_packets_cannot_hold_every_job_is_refused(make_kit, set_global):
@@ -260,4 +260,4 @@ def test_tls_options_mean_what_they_say_and_a_review_names_an_unsynced_binlog(ma
         for refused, advice in ((by_name, "Hostname mismatch"), (f"{url}?ssl=true", "self.signed.*ssl_ca")):
             with pytest.raises(StoreUnavailable, match=advice):
                 make_kit(url=refused, store_timeout=600).jobs.count()
-        assert [fix for _, fix in make_kit(url=url).runtime.backend.store.review()] == ["Set sync_binlog = 1."]
+        assert [fix for _, fix in make_kit(url=url).runtime.store.review()] == ["Set sync_binlog = 1."]

@@ -8,7 +8,7 @@ import pytest
 from sqlalchemy import create_engine, text
 
 from jobkit_core import ConfigurationError, JobKit, StoreUnavailable
-from jobkit_core.stores.patience import Fault, Patience
+from jobkit_core.stores.retries import Fault, Retrier
 from tests.support.kits import PATIENCE, Task, handler_for
 from tests.support.network import free_port
 from tests.support.sql import sync_url
@@ -42,7 +42,7 @@ def test_the_default_file_is_refused_where_the_disk_does_not_last(monkeypatch, v
     monkeypatch.setenv(variable, "web")
     with pytest.raises(ConfigurationError, match=f"{platform}.*JOBKIT_URL"):
         JobKit()
-    assert JobKit(url="sqlite:///jobkit.db").runtime.backend.store.durable
+    assert JobKit(url="sqlite:///jobkit.db").runtime.store.durable
 
 
 @on_durable_stores
@@ -219,6 +219,6 @@ def test_a_last_try_that_runs_out_of_time_does_not_hide_the_cause():
     def call():
         raise OSError("read-only" if patience.remaining > 0.5 else "timed out")
 
-    patience = Patience("here", 1, lambda error: (Fault.BUSY, str(error)))
+    patience = Retrier("here", 1, lambda error: (Fault.BUSY, str(error)))
     with pytest.raises(StoreUnavailable, match="read-only"):
         patience.run(call)

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from jobkit_core.client.scan import newest_pages
+from jobkit_core.admin.scan import newest_pages
 from jobkit_core.model.job import ENQUEUED, FAILED, SCHEDULED
 from jobkit_core.settings import Settings
 from jobkit_core.stores.contract import LONG_FIELDS, PAGE_BYTES, Claim, Store, pages, pages_by_id
@@ -82,7 +82,7 @@ class Bounded:
 class TestEveryStore(Bounded):
     @pytest.fixture
     def store(self, make_kit):
-        return make_kit(store_timeout=100).runtime.backend.store
+        return make_kit(store_timeout=100).runtime.store
 
 
 @only_on("sqlite")
@@ -103,7 +103,7 @@ class TestAStoreWithoutTheOptionalMethods(Bounded):
 class TestPicking:
     @pytest.fixture
     def store(self, make_kit):
-        return make_kit().runtime.backend.store
+        return make_kit().runtime.store
 
     def taken(self, picker, **options):
         return [job for jobs in iter(lambda: picker.pick(claim(**options)), []) for job in jobs]

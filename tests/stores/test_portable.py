@@ -46,7 +46,7 @@ def test_every_statement_of_the_contract_compiles_for_sql_server(tmp_path, closi
 
 
 def test_the_schema_for_sql_server_is_unicode_and_allows_many_jobs_without_keys(closing):
-    sql = closing(JobKit(url="mssql://me:hunter2@127.0.0.1/app")).runtime.backend.store.schema_sql()
+    sql = closing(JobKit(url="mssql://me:hunter2@127.0.0.1/app")).runtime.store.schema_sql()
     assert "args NVARCHAR(max) COLLATE Latin1_General_100_BIN2 NOT NULL" in sql
     assert "(unique_key) WHERE unique_key IS NOT NULL" in sql
     assert not re.search(r"\b(N?TEXT|VARCHAR|IDENTITY)\b", sql)
@@ -61,7 +61,7 @@ def portable_kit(make_kit, url, monkeypatch):
 @only_on("postgres", "mysql")
 def test_a_kit_runs_on_it_and_joins_sessions(portable_kit, engine, tmp_path):
     jobs = portable_kit.jobs
-    assert type(portable_kit.runtime.backend.store) is PortableStore
+    assert type(portable_kit.runtime.store) is PortableStore
     with Session(engine) as session, portable_kit.worker():
         jobs.enqueue(Task("lost"), session=session)
         session.rollback()

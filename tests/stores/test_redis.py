@@ -116,7 +116,7 @@ def test_the_documented_acl_is_enough_with_the_options_of_the_apps_own_url(serve
     kit = kit_on(url, poll_interval=600)
     with kit.worker():
         assert kit.jobs.wait(kit_on(url).jobs.enqueue(Task()), PATIENCE).state == "succeeded"
-    assert kit.runtime.backend.store.review() == []
+    assert kit.runtime.store.review() == []
 
 
 def test_tls_checks_the_servers_certificate(kit_on, tmp_path):
@@ -133,7 +133,7 @@ def test_tls_checks_the_servers_certificate(kit_on, tmp_path):
 
 @pytest.mark.parametrize(("setting", "fix"), [("appendonly", "appendonly to yes"), ("appendfsync", "everysec")])
 def test_a_review_names_each_setting_that_can_lose_jobs(server, kit_on, setting, fix):
-    store = kit_on(server.url()).runtime.backend.store
+    store = kit_on(server.url()).runtime.store
     assert store.review() == []
     server.execute("CONFIG", "SET", setting, "no")
     assert fix in store.review()[0][1]
@@ -164,7 +164,7 @@ def test_it_follows_an_address_that_moves_to_the_new_primary(server, kit_on, is_
     with running(RedisServer()) as successor, Proxy(server.port) as address:
         kit = kit_on(address.route(server.url()))
         if is_first_start:
-            kit.runtime.backend.store._connection.client.ping()
+            kit.runtime.store._connection.client.ping()
         else:
             kit.jobs.enqueue(Task())
         address._target = ("127.0.0.1", successor.port)
@@ -224,7 +224,7 @@ def test_a_job_that_came_to_the_inbox_twice_runs_once(server, warm_kit_on):
     kit = warm_kit_on(server.url())
     job = sample_job(name="Task", run_at=1)
     for twin in (job, replace(job, run_at=2)):
-        kit.runtime.backend.store.insert([twin])
+        kit.runtime.store.insert([twin])
     assert (server.execute("LLEN", INBOX), kit.drain()) == (2, 1)
 
 

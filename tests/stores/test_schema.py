@@ -8,7 +8,7 @@ from tests.support.stores import on_durable_stores, on_memory, only_on
 
 
 def store_of(kit):
-    return kit.runtime.backend.store
+    return kit.runtime.store
 
 
 @on_durable_stores

@@ -56,7 +56,7 @@ with kit.worker():
 if extra == "prometheus":
     assert b'outcome="succeeded"} 1.0' in import_module("prometheus_client").generate_latest()
 if extra == "mssql":  # no server to try
-    assert "CREATE TABLE" in JobKit(url="mssql://app@127.0.0.1/app").runtime.backend.store.schema_sql()
+    assert "CREATE TABLE" in JobKit(url="mssql://app@127.0.0.1/app").runtime.store.schema_sql()
 kit.close()
 
 MODULES = {

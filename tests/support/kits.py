@@ -53,7 +53,7 @@ def eventually(condition, timeout=PATIENCE):
 
 def step_clock(monkeypatch, kit, seconds):
     """Moves the store's clock as this kit sees it."""
-    store = kit.runtime.backend.store
+    store = kit.runtime.store
     store.now()
     began, then = time.monotonic(), store.now() + seconds * 1_000_000
     for name in ("now", "known_now"):

@@ -32,7 +32,7 @@ def run(job, ctx):
 
 def fill(kit):
     """Each job is named for its state."""
-    jobs, store = kit.jobs, kit.runtime.backend.store
+    jobs, store = kit.jobs, kit.runtime.store
     jobs.enqueue(Task("succeeded"), idempotency_key="once", headers={"trace": 1})
     jobs.enqueue(Task("failed"))
     kit.drain(raise_errors=False)
@@ -143,7 +143,7 @@ def load(path, url):
 def _record(kind, url):
     with closing(JobKit(url=url, handlers=[handler_for(Task, run)], defaults=DEFAULTS, store_timeout=100)) as kit:
         fill(kit)
-        text = json.dumps(KINDS[kind][0](url, kit.runtime.backend.store), indent=1)
+        text = json.dumps(KINDS[kind][0](url, kit.runtime.store), indent=1)
     (FOLDER / f"format{FORMAT}").mkdir(exist_ok=True)
     # Tracebacks name this machine's folders.
     (FOLDER / f"format{FORMAT}" / f"{kind}.json").write_text(text.replace(str(FOLDER.parents[1]), "/app") + "\n")

@@ -7,7 +7,7 @@ from tests.support.stores import on_memory
 @on_memory
 def test_claims_grow_although_each_is_slow(make_kit, monkeypatch):
     kit = make_kit()
-    store, sizes = kit.runtime.backend.store, []
+    store, sizes = kit.runtime.store, []
     claim = store.claim
 
     def slow_claim(request):
@@ -25,7 +25,7 @@ def test_claims_grow_although_each_is_slow(make_kit, monkeypatch):
 @on_memory
 def test_a_claim_that_outlasts_the_lease_still_starts_its_jobs_while_heartbeats_go_on(make_kit, monkeypatch):
     kit = make_kit(lease=1)
-    store = kit.runtime.backend.store
+    store = kit.runtime.store
     claim = store.claim
     monkeypatch.setattr(store, "claim", lambda request: time.sleep(1.1) or claim(request))
     with kit.worker():

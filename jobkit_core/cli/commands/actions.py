@@ -9,14 +9,14 @@ import click
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
+from jobkit_core.admin.bulk import Action, Confirmed, apply_to_matching, verb_for
+from jobkit_core.admin.search import query_for
+from jobkit_core.admin.wording import DONE, WHY_NOT, counted, with_left_alone
 from jobkit_core.cli.actor import actor
 from jobkit_core.cli.output import report
 from jobkit_core.cli.selection import filter_options
 from jobkit_core.cli.target import Target, target_options
-from jobkit_core.client.bulk import Action, Confirmed, apply_to_matching, verb_for
-from jobkit_core.client.search import query_for
 from jobkit_core.model.job import CANCELLED, ENQUEUED, FAILED, FINISHED, PROCESSING, UNFINISHED
-from jobkit_core.model.wording import DONE, WHY_NOT, counted, with_left_alone
 from jobkit_core.runtime import Runtime
 from jobkit_core.stores.query import Query
 
@@ -51,7 +51,7 @@ def _on_ids(runtime: Runtime, verb: _Verb, given: Sequence[str], dry_run: bool) 
     ids = list(dict.fromkeys(runtime.jobs.get(each).id for each in given))  # an unknown one stops it all
     if dry_run:
         return _report(verb, len(ids), None)
-    store, apply = runtime.backend.store, verb_for(runtime.backend, verb.action)
+    store, apply = runtime.store, verb_for(runtime, verb.action)
     unchanged = [each for each in ids if not apply(store.get([each]), actor())]
     _report(verb, len(ids), len(ids) - len(unchanged))
     if refused := [job for job in store.get(unchanged) if job.state not in verb.satisfied_states]:
@@ -61,7 +61,7 @@ def _on_ids(runtime: Runtime, verb: _Verb, given: Sequence[str], dry_run: bool) 
 
 
 def _on_matches(runtime: Runtime, verb: _Verb, query: Query, dry_run: bool, yes: bool) -> None:
-    store, confirmed = runtime.backend.store, None
+    store, confirmed = runtime.store, None
     counted_at, total = store.now(), store.count(query)
     if dry_run:
         return _report(verb, total, None)
@@ -70,7 +70,7 @@ def _on_matches(runtime: Runtime, verb: _Verb, query: Query, dry_run: bool, yes:
     if not yes and sys.stdin.isatty():
         click.confirm(f"{verb.action.capitalize()} {counted(total, 'job')}?", abort=True, err=True)
         confirmed = Confirmed(total, counted_at)
-    pages = apply_to_matching(runtime.backend, verb.action, query, actor=actor(), confirmed=confirmed)
+    pages = apply_to_matching(runtime, verb.action, query, actor=actor(), confirmed=confirmed)
     matched = changed = left_alone = 0
     console = Console(stderr=True)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())

@@ -6,11 +6,11 @@ from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 import click
 
+from jobkit_core.api.access import Access
 from jobkit_core.cli.actor import actor
 from jobkit_core.cli.serving import LOOPBACK, port_option, serve
 from jobkit_core.cli.target import Target, target_options
 from jobkit_core.dashboard.wsgi import wsgi_app
-from jobkit_core.model.access import Access
 
 # With any port, since a tunnel may change it.
 _OWN_HOST = re.compile(r"(localhost|127\.0\.0\.1|\[::1\])(:\d+)?", re.IGNORECASE)

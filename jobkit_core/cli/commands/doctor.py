@@ -4,10 +4,10 @@ from pathlib import Path
 
 import click
 
+from jobkit_core.admin.wording import counted
 from jobkit_core.cli.checks import Check, examine
 from jobkit_core.cli.output import report, say
 from jobkit_core.cli.target import Target, target_options
-from jobkit_core.model.wording import counted
 
 _COLOURS = {"ok": "green", "warning": "yellow", "problem": "red"}
 

@@ -5,13 +5,13 @@ from typing import Any
 
 import click
 
+from jobkit_core.admin.wording import relative
+from jobkit_core.api.info import JobInfo
 from jobkit_core.cli.output import as_json, report, table
 from jobkit_core.cli.selection import filter_options, job_id
 from jobkit_core.cli.target import Target, target_options
-from jobkit_core.model.info import JobInfo
 from jobkit_core.model.job import State
 from jobkit_core.model.times import to_datetime
-from jobkit_core.model.wording import relative
 
 _LONGEST_DETAIL = 100
 
@@ -36,7 +36,7 @@ def jobs(limit: int, everything: bool, count: bool, tenant: str | None, **filter
         return click.echo(manager.count(**filters))
     found = manager.find(limit=None if everything else limit + 1, **filters)
     shown = found if everything else found[:limit]
-    now = to_datetime(runtime.backend.store.now())
+    now = to_datetime(runtime.store.now())
     headings = ["ID", "State", "Job", "Queue", "Tries", "Created", "Details"]
     rows = (
         [job.id, job.state, job.name, job.queue, job.attempts, relative(job.created_at, now), _detail(job, now)]

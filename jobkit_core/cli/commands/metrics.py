@@ -25,7 +25,7 @@ def metrics(port: int | None, host: str) -> None:
     runtime = Target.current().open()
     runtime.jobs.workers()  # a wrong store fails here, where a scrape would only report it as down
     registry = CollectorRegistry()
-    registry.register(StoreCollector(lambda: runtime.backend))
+    registry.register(StoreCollector(lambda: runtime))
     if port is not None:
         return serve("The metrics", make_wsgi_app(registry), host, port)
     samples = (sample for metric in registry.collect() for sample in metric.samples)

@@ -4,9 +4,9 @@ from contextlib import closing
 
 import click
 
+from jobkit_core.admin.moving import move_store
 from jobkit_core.cli.output import report
 from jobkit_core.cli.target import Target, target_options
-from jobkit_core.client.moving import move_store
 
 
 @click.command()
@@ -21,7 +21,7 @@ def move(old_url: str) -> None:
     runtime = Target.current().open(may_create=True)
     earlier = runtime.with_settings(url=old_url.strip(), outbox_url=None, create_schema=False, on_old_format="error")
     with closing(earlier):
-        source, target = earlier.backend.store, runtime.backend.store
+        source, target = earlier.store, runtime.store
         moved = move_store(source, target)
     report(
         moved,

@@ -4,14 +4,14 @@ from collections.abc import Callable
 
 import click
 
+from jobkit_core.api.info import RecurringInfo
+from jobkit_core.backend import Backend
 from jobkit_core.cli.actor import actor
 from jobkit_core.cli.output import report, table
 from jobkit_core.cli.selection import tenant_option
 from jobkit_core.cli.target import Target, target_options
-from jobkit_core.client.backend import Backend
 from jobkit_core.model.errors import JobNotFound
-from jobkit_core.model.info import RecurringInfo
-from jobkit_core.scheduling.ticks import Schedule, schedule_key
+from jobkit_core.recurring.ticks import Schedule, schedule_key
 
 
 @click.group(invoke_without_command=True)
@@ -31,7 +31,7 @@ def recurring(context: click.Context) -> None:
 @target_options
 def list_(tenant: str | None) -> None:
     """Lists the schedules."""
-    schedules = Target.current().open().backend.schedules.list(tenant)
+    schedules = Target.current().open().schedules.list(tenant)
     rows = (
         [each.id, each.name, _timing(each), each.next_run_at or "paused", each.last_run_at, each.tenant]
         for each in schedules
@@ -46,7 +46,7 @@ def _on_one(act: Callable[[Backend, Schedule], None]) -> click.Command:
     @tenant_option
     @target_options
     def command(id: str, tenant: str | None) -> None:
-        backend = Target.current().open(may_create=True).backend
+        backend = Target.current().open(may_create=True)
         for spelling in (id, id.strip()):
             if schedule := backend.schedules.get(schedule_key(tenant, spelling)):
                 return act(backend, schedule)

@@ -2,10 +2,10 @@
 
 import click
 
+from jobkit_core.api.info import JobInfo
 from jobkit_core.cli.output import as_json, report, say, table
 from jobkit_core.cli.target import Target, target_options
 from jobkit_core.model.history import HistoryEntry
-from jobkit_core.model.info import JobInfo
 
 
 @click.command()

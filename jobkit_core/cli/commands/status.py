@@ -4,13 +4,13 @@ from datetime import datetime
 
 import click
 
+from jobkit_core.admin.diagnostics import needs_attention
+from jobkit_core.admin.wording import relative
+from jobkit_core.api.info import QueueInfo, WorkerInfo
 from jobkit_core.cli.output import report, say, table
 from jobkit_core.cli.target import Target, target_options
-from jobkit_core.client.attention import needs_attention
-from jobkit_core.model.info import QueueInfo, WorkerInfo
 from jobkit_core.model.job import State
 from jobkit_core.model.times import to_datetime
-from jobkit_core.model.wording import relative
 
 
 @click.command()
@@ -21,9 +21,9 @@ def status() -> None:
     It exits with 0 whenever the store answers. For a check that fails on problems, use doctor.
     """
     runtime = Target.current().open()
-    jobs, store, namespace = runtime.jobs, runtime.backend.store, runtime.settings.namespace
+    jobs, store, namespace = runtime.jobs, runtime.store, runtime.settings.namespace
     counts = {state: jobs.count(state=state) for state in State}
-    queues, workers, findings = jobs.queues(), jobs.workers(), needs_attention(runtime.backend)
+    queues, workers, findings = jobs.queues(), jobs.workers(), needs_attention(runtime)
     now = to_datetime(store.now())
 
     def for_people() -> None:

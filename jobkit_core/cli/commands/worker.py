@@ -6,10 +6,10 @@ from typing import Any
 
 import click
 
-from jobkit_core.cli.supervisor.messages import Options
-from jobkit_core.cli.supervisor.parent import Supervisor
 from jobkit_core.cli.target import Target, app_option
-from jobkit_core.cli.terminal import start_logging
+from jobkit_core.supervisor.messages import Options
+from jobkit_core.supervisor.supervisor import Supervisor
+from jobkit_core.terminal import start_logging
 
 _MOST_PROCESSES = 256
 _LEVELS = click.Choice(["debug", "info", "warning", "error"], case_sensitive=False)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from jobkit_core.client import scan
+from jobkit_core.admin import scan
 from jobkit_core.dashboard.forms import JobFilter, checked
 from jobkit_core.dashboard.messages import Response
 from jobkit_core.dashboard.pages.jobs import GLANCE
@@ -38,9 +38,9 @@ def show(visit: Visit) -> Response:
     lists = {}
     for state in (AWAITING, FAILED, CANCELLED, SUCCEEDED):
         if chosen in ("", state):
-            patience = _SEARCH if chosen else GLANCE / 2
-            found = scan.search(visit.store, replace(query, states=(state,)), _PAGE_SIZE, patience)
-            lists[state] = found, [(visit.backend.catalog.info(job), members_of(visit, job)) for job in found.jobs]
+            retrier = _SEARCH if chosen else GLANCE / 2
+            found = scan.search(visit.store, replace(query, states=(state,)), _PAGE_SIZE, retrier)
+            lists[state] = found, [(visit.backend.registry.info(job), members_of(visit, job)) for job in found.jobs]
     return visit.page("batches.html", lists=lists, chosen=chosen)
 
 

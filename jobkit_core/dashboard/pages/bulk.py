@@ -6,12 +6,11 @@ from dataclasses import replace
 from http import HTTPStatus
 from typing import cast
 
-from jobkit_core.client import scan
-from jobkit_core.client.bulk import Action, Confirmed, apply_to_matching, verb_for
+from jobkit_core.admin import scan, wording
+from jobkit_core.admin.bulk import Action, Confirmed, apply_to_matching, verb_for
 from jobkit_core.dashboard.forms import BulkChange, checked
 from jobkit_core.dashboard.messages import Refusal, Response
 from jobkit_core.dashboard.visit import Visit
-from jobkit_core.model import wording
 from jobkit_core.model.ids import parse_id
 from jobkit_core.model.job import CANCELLED, FAILED, FINISHED, PROCESSING, SCHEDULED, UNFINISHED, Job, State
 from jobkit_core.stores.query import Query
@@ -105,7 +104,7 @@ def _ask(
     done: str | None = None,
     partial: bool = False,
 ) -> Response:
-    shown = [visit.backend.catalog.info(job) for job in examples[:_SHOWN]]
+    shown = [visit.backend.registry.info(job) for job in examples[:_SHOWN]]
     return visit.page(
         "confirm.html", form=form, count=count, examples=shown, selection=selection, done=done, partial=partial
     )

@@ -44,7 +44,7 @@ def show(visit: Visit) -> Response:
     largest_first = sorted(groups.values(), key=lambda group: -group.count)
     return visit.page(
         "failures.html",
-        groups=[(group, visit.backend.catalog.info(group.latest)) for group in largest_first],
+        groups=[(group, visit.backend.registry.info(group.latest)) for group in largest_first],
         grouped=sum(group.count for group in largest_first),
         before=before,
         resume_before=resume_before,

@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-from jobkit_core.client.bulk import Action, verb_for
+from jobkit_core.admin import wording
+from jobkit_core.admin.bulk import Action, verb_for
 from jobkit_core.dashboard.messages import Response
 from jobkit_core.dashboard.pages.batches import members_of
 from jobkit_core.dashboard.visit import Visit
-from jobkit_core.model import wording
 from jobkit_core.model.history import HistoryEntry
 from jobkit_core.model.job import PROCESSING
 from jobkit_core.stores.query import Query
@@ -22,7 +22,7 @@ class Event(NamedTuple):
 
 
 def show(visit: Visit, job_id: str) -> Response:
-    job, info = visit.job(job_id), visit.backend.catalog.info
+    job, info = visit.job(job_id), visit.backend.registry.info
     visit.audit("view", job.id)
     shown = info(job)
     children = visit.store.find(Query(parent_id=job.id, tenant=visit.tenant), _MOST_RELATIVES + 1)

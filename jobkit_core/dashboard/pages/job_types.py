@@ -1,8 +1,8 @@
 """Throughput, failure rate and durations by job name."""
 
+from jobkit_core.admin.statistics import by_name
 from jobkit_core.dashboard.messages import Response
 from jobkit_core.dashboard.visit import Visit
-from jobkit_core.scheduling.statistics import by_name
 
 _HOURS = 24
 

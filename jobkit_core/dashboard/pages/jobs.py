@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from jobkit_core.client import scan
+from jobkit_core.admin import scan
 from jobkit_core.dashboard.formats import number
 from jobkit_core.dashboard.forms import RETRIES, JobFilter, checked
 from jobkit_core.dashboard.messages import Response
@@ -39,7 +39,7 @@ def show(visit: Visit) -> Response:
         is_search=is_search,
         found=found,
         total=total,
-        jobs=[visit.backend.catalog.info(job) for job in found.jobs],
+        jobs=[visit.backend.registry.info(job) for job in found.jobs],
         counts={} if is_search else view_counts(visit),
         names=names if visit.tenant is None else [],
         other_readings=_other_readings(visit, form.q.data or "", names),
@@ -57,8 +57,8 @@ def _count_at_a_glance(visit: Visit, query: Query) -> str:
 
 
 def _known_names(visit: Visit) -> list[str]:
-    handled = (name for member in visit.backend.roster.members() for name in member.profile.job_names)
-    return sorted({*visit.backend.catalog.by_name, *handled})
+    handled = (name for member in visit.backend.workers.members() for name in member.profile.job_names)
+    return sorted({*visit.backend.registry.by_name, *handled})
 
 
 def _spelled_as_known(typed: str, names: list[str]) -> str:
@@ -75,7 +75,7 @@ def _other_readings(visit: Visit, text: str, names: list[str]) -> dict[str, str]
         readings["correlation_id"] = text
     if (name := _spelled_as_known(text, names)) in names:
         readings["name"] = name
-    declared = {definition.options.queue for definition in visit.backend.catalog.definitions}
+    declared = {job_type.options.queue for job_type in visit.backend.registry.job_types}
     if tenant is None and text in declared.union(head.queue for head in store.heads()):
         readings["queue"] = text
     return readings

@@ -1,6 +1,6 @@
 """Counts, the graph, and what needs attention."""
 
-from jobkit_core.client.attention import needs_attention
+from jobkit_core.admin.diagnostics import needs_attention
 from jobkit_core.dashboard.forms import GraphRange, checked
 from jobkit_core.dashboard.graphs import RANGES, graph
 from jobkit_core.dashboard.messages import Response
@@ -22,5 +22,5 @@ def show(visit: Visit) -> Response:
         chosen=chosen,
         graph=graph(visit.store, visit.tenant, RANGES[chosen]),
         findings=needs_attention(visit.backend, visit.tenant),
-        failed=[visit.backend.catalog.info(job) for job in failed],
+        failed=[visit.backend.registry.info(job) for job in failed],
     )

@@ -2,10 +2,10 @@
 
 from http import HTTPStatus
 
-from jobkit_core.client.queues import list_queues, set_paused
+from jobkit_core.admin.queues import list_queues, set_paused
+from jobkit_core.api.info import QueueInfo
 from jobkit_core.dashboard.messages import Refusal, Response
 from jobkit_core.dashboard.visit import Visit
-from jobkit_core.model.info import QueueInfo
 from jobkit_core.model.text import queue_name
 
 _DEEPEST = 50_000
@@ -16,8 +16,8 @@ def show(visit: Visit) -> Response:
     backend, deepest = visit.backend, _DEEPEST if visit.tenant is None else _DEEPEST_OF_A_TENANT
     queues = {queue.name: queue for queue in list_queues(backend, visit.tenant, deepest)}
     if visit.tenant is None:  # an empty queue can be paused too, and its row does not come and go
-        workers = backend.roster.live()
-        declared = {each.options.queue for each in backend.catalog.definitions if each is not backend.catalog.batch}
+        workers = backend.workers.live()
+        declared = {each.options.queue for each in backend.registry.job_types if each is not backend.registry.batch}
         for name in declared - queues.keys():
             queues[name] = QueueInfo(name, 0, None, False, [each.id for each in workers if each.profile.serves(name)])
     return visit.page("queues.html", queues=[queues[name] for name in sorted(queues)], deepest=deepest)

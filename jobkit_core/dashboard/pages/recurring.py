@@ -6,7 +6,7 @@ from jobkit_core.dashboard.forms import PageNumber, checked
 from jobkit_core.dashboard.messages import Refusal, Response
 from jobkit_core.dashboard.visit import Visit
 from jobkit_core.model.ids import parse_id
-from jobkit_core.scheduling.ticks import Schedule, schedule_key
+from jobkit_core.recurring.ticks import Schedule, schedule_key
 
 _PAGE_SIZE = 100
 

@@ -18,10 +18,10 @@ def show(visit: Visit) -> Response:
     running = chain.from_iterable(pages(visit.store, Query(states=(PROCESSING,), tenant=visit.tenant)))
     for job in islice(running, PAGE):
         held[job.owner].append(job if len(held[job.owner]) < _SHOWN else without_contents(job))
-    now, info = visit.store.now(), visit.backend.catalog.info
+    now, info = visit.store.now(), visit.backend.registry.info
     workers = [
         (member.info(now), [info(job) for job in held[member.id][:_SHOWN]], len(held[member.id]))
-        for member in visit.backend.roster.members()
+        for member in visit.backend.workers.members()
         if visit.tenant is None or held[member.id]
     ]
     return visit.page("workers.html", workers=workers)

@@ -13,11 +13,11 @@ from pymongo import MongoClient, ReadPreference, WriteConcern, errors, timeout, 
 from pymongo.database import Database
 from pymongo.read_concern import ReadConcern
 
+from jobkit_core.concurrency.forks import notice_fork, reset_after_fork
 from jobkit_core.model.errors import ConfigurationError
-from jobkit_core.model.forks import notice_fork, reset_after_fork
 from jobkit_core.stores import advice
-from jobkit_core.stores.idle import SWEEP_EVERY, IdleConnections
-from jobkit_core.stores.patience import Fault, time_for_a_check
+from jobkit_core.stores.pool import SWEEP_EVERY, ConnectionPool
+from jobkit_core.stores.retries import Fault, time_for_a_check
 from jobkit_core.stores.urls import unreadable_url
 
 Document = dict[str, Any]
@@ -61,7 +61,7 @@ class MongoConnection:
             if "srv" not in str(error).lower():
                 raise ConfigurationError(f"The setting url has an option that PyMongo refuses: {error}") from None
         # The driver keeps the connections, and reuses the latest first. Each turn stands for one of them.
-        self._turns = IdleConnections(object, self._check, bool)
+        self._turns = ConnectionPool(object, self._check, bool)
         self.after_fork()
         reset_after_fork(self)
 

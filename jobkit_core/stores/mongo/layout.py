@@ -10,7 +10,7 @@ from pymongo.database import Database
 from jobkit_core.model.job import ENQUEUED, SCHEDULED
 from jobkit_core.stores.formats import leased_lock
 from jobkit_core.stores.mongo.connection import Document
-from jobkit_core.stores.patience import Patience
+from jobkit_core.stores.retries import Retrier
 
 
 def _index(name: str, keys: list[Any], only: Document | None = None, *, unique: bool = False) -> IndexModel:
@@ -40,16 +40,16 @@ _ENTRY_INDEXES = [
 
 
 class MongoLayout:
-    def __init__(self, database: Database[Document], namespace: str, patience: Patience) -> None:
+    def __init__(self, database: Database[Document], namespace: str, retrier: Retrier) -> None:
         self.database = database
         self.jobs = database[f"{namespace}_jobs"]
         self.entries = database[f"{namespace}_entries"]
         self.wakeups = database[f"{namespace}_wakeups"]
         self._schema = database[f"{namespace}_schema"]
-        self._patience = patience
+        self._retrier = retrier
 
     def stored_format(self) -> str | None:
-        with pymongo.timeout(self._patience.remaining):
+        with pymongo.timeout(self._retrier.remaining):
             found = self._schema.find_one({"_id": "format"})
         return str(found["value"]) if found else None
 
@@ -61,7 +61,7 @@ class MongoLayout:
             free = {"$or": [{"$eq": ["$holder", holder]}, {"$lt": ["$until", "$$NOW"]}]}
             taken = {"_id": "lock", "holder": {"$literal": holder}, "until": {"$add": ["$$NOW", milliseconds]}}
             change = [{"$replaceWith": {"$cond": [free, taken, "$$ROOT"]}}]
-            with pymongo.timeout(self._patience.remaining):
+            with pymongo.timeout(self._retrier.remaining):
                 lock = self._schema.find_one_and_update(
                     {"_id": "lock"}, change, upsert=True, return_document=ReturnDocument.AFTER
                 )
@@ -70,7 +70,7 @@ class MongoLayout:
         def release(holder: str) -> None:
             self._schema.delete_one({"_id": "lock", "holder": holder})
 
-        return leased_lock(take, release, self._patience.remaining)
+        return leased_lock(take, release, self._retrier.remaining)
 
     def create(self) -> None:
         self.jobs.create_indexes(_JOB_INDEXES)
@@ -78,7 +78,7 @@ class MongoLayout:
         self._create_wakeups()
 
     def clone(self, namespace: str, format: str) -> None:
-        theirs = MongoLayout(self.database, namespace, self._patience)
+        theirs = MongoLayout(self.database, namespace, self._retrier)
         theirs.drop()
         for old, new in ((self.jobs, theirs.jobs), (self.entries, theirs.entries)):
             old.aggregate([{"$out": new.name}])

@@ -23,8 +23,8 @@ from jobkit_core.stores.mongo import staging
 from jobkit_core.stores.mongo.connection import Document, MongoConnection, check_server, diagnose, unlogged
 from jobkit_core.stores.mongo.documents import changes, conditions, index_for, to_job
 from jobkit_core.stores.mongo.layout import MongoLayout
-from jobkit_core.stores.patience import Fault
 from jobkit_core.stores.query import Order, Query
+from jobkit_core.stores.retries import Fault
 from jobkit_core.stores.urls import without_secrets
 
 T = TypeVar("T")
@@ -170,12 +170,12 @@ class MongoStore(DurableStore):
         return diagnose(error)
 
     def _open(self, settings: Settings) -> str:
-        with pymongo.timeout(self._patience.remaining):
+        with pymongo.timeout(self._retrier.remaining):
             hello = self._connection.database.command("hello")
         check_server(hello)
         self._has_change_streams = "setName" in hello or hello.get("msg") == "isdbgrid"
-        done = prepare(layout := self._layout(), settings, self._patience)
-        with pymongo.timeout(self._patience.remaining):
+        done = prepare(layout := self._layout(), settings, self._retrier)
+        with pymongo.timeout(self._retrier.remaining):
             staging.discard_abandoned(layout.jobs, _time_of(hello))
         return done
 
@@ -183,11 +183,11 @@ class MongoStore(DurableStore):
         return _time_of(self._ask(lambda layout: layout.database.command("hello")))
 
     def _layout(self) -> MongoLayout:
-        return MongoLayout(self._connection.database, self._settings.namespace, self._patience)
+        return MongoLayout(self._connection.database, self._settings.namespace, self._retrier)
 
     def _ask(self, work: Callable[[MongoLayout], T]) -> T:
         def in_time() -> T:
-            with self._connection.turn(), pymongo.timeout(self._patience.remaining), unlogged():
+            with self._connection.turn(), pymongo.timeout(self._retrier.remaining), unlogged():
                 return work(self._layout())
 
         return self._call(in_time)

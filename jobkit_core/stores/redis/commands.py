@@ -8,9 +8,9 @@ from typing import Any
 import hiredis
 import redis
 
-from jobkit_core.stores.idle import IdleConnections
-from jobkit_core.stores.patience import Patience
+from jobkit_core.stores.pool import ConnectionPool
 from jobkit_core.stores.redis.pools import confirm_primary
+from jobkit_core.stores.retries import Retrier
 
 pack_command: Any = hiredis.pack_command  # its stub allows only one part
 
@@ -32,12 +32,12 @@ ENTRIES = Script("entries")
 class Commands:
     """Straight on connections, as the client's and the pool's share of a single insert would be a third of its time."""
 
-    def __init__(self, pool: redis.ConnectionPool, prefix: str, channel: str, patience: Patience) -> None:
-        self._pool, self._patience = pool, patience
+    def __init__(self, pool: redis.ConnectionPool, prefix: str, channel: str, retrier: Retrier) -> None:
+        self._pool, self._retrier = pool, retrier
         self._jobs, self._inbox = f"{prefix}jobs", f"{prefix}inbox"
         self._wake = pack_command(("PUBLISH", channel, "")) if channel else b""
         self._expects_first = True
-        self._idle: IdleConnections[Any] = IdleConnections(self._connect, self._check, lambda each: each.disconnect())
+        self._idle: ConnectionPool[Any] = ConnectionPool(self._connect, self._check, lambda each: each.disconnect())
         self.close = self._idle.close
 
     def run(self, script: Script, arguments: tuple[Any, ...]) -> Any:
@@ -77,13 +77,13 @@ class Commands:
         return reply
 
     def _connect(self) -> Any:
-        timeouts = dict.fromkeys(("socket_timeout", "socket_connect_timeout"), self._patience.remaining)
+        timeouts = dict.fromkeys(("socket_timeout", "socket_connect_timeout"), self._retrier.remaining)
         connection = self._pool.connection_class(**self._pool.connection_kwargs | timeouts)
         connection.connect()
         return connection
 
     def _check(self, connection: Any) -> None:
         connection.send_command("TIME")  # not PING, which would be one more command for an ACL to allow
-        if not connection.can_read(self._patience.remaining):
+        if not connection.can_read(self._retrier.remaining):
             raise redis.TimeoutError("The server did not answer")
         connection.read_response()

@@ -11,8 +11,8 @@ from redis.sentinel import MasterNotFoundError
 
 from jobkit_core.model.errors import ConfigurationError
 from jobkit_core.stores import advice
-from jobkit_core.stores.patience import Fault
 from jobkit_core.stores.redis.pools import NO_CLUSTER, disconnect, pool_for
+from jobkit_core.stores.retries import Fault
 from jobkit_core.stores.urls import SENTINEL_URL
 
 log = logging.getLogger("jobkit")

@@ -7,7 +7,7 @@ from typing import Any
 import redis
 from redis.sentinel import MasterNotFoundError, Sentinel
 
-from jobkit_core.model.forks import reset_after_fork
+from jobkit_core.concurrency.forks import reset_after_fork
 
 Address = tuple[str, int]
 

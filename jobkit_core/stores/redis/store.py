@@ -21,7 +21,6 @@ from jobkit_core.settings import Settings
 from jobkit_core.stores.contract import PAGE, PAGE_BYTES, PAUSED_QUEUE, Claim, Entry, Head, Page, page_of, pages_by_id
 from jobkit_core.stores.durable import DurableStore
 from jobkit_core.stores.formats import prepare
-from jobkit_core.stores.patience import Fault
 from jobkit_core.stores.query import Order, Query
 from jobkit_core.stores.redis import records
 from jobkit_core.stores.redis.commands import ENTRIES, JOBS, Commands, Script
@@ -29,6 +28,7 @@ from jobkit_core.stores.redis.connection import RedisConnection, check_server, d
 from jobkit_core.stores.redis.indexes import key_indexes, lookup_for
 from jobkit_core.stores.redis.layout import RedisLayout
 from jobkit_core.stores.redis.pools import confirm_primary
+from jobkit_core.stores.retries import Fault
 from jobkit_core.stores.urls import without_secrets
 
 _due_order = attrgetter("run_at", "id")
@@ -44,7 +44,7 @@ class RedisStore(DurableStore):
         self._channel = self._connection.channel if settings.notify else ""
         self._has_inserted = False  # the first insert runs the script, so that a missing privilege shows
         self._commands = Commands(
-            self._connection.client.connection_pool, self._connection.prefix, self._channel, self._patience
+            self._connection.client.connection_pool, self._connection.prefix, self._channel, self._retrier
         )
 
     def insert(self, jobs: Sequence[Job]) -> str | None:
@@ -116,7 +116,7 @@ class RedisStore(DurableStore):
 
             def subscribe() -> None:
                 subscription.subscribe(self._connection.channel)
-                subscription.get_message(timeout=self._patience.remaining)
+                subscription.get_message(timeout=self._retrier.remaining)
 
             self._call(subscribe)
             wake()
@@ -152,7 +152,7 @@ class RedisStore(DurableStore):
     def _open(self, settings: Settings) -> str:
         with self._connection.briefly() as client:
             check_server(client.info())
-            return prepare(RedisLayout(self._connection, settings.store_timeout), settings, self._patience)
+            return prepare(RedisLayout(self._connection, settings.store_timeout), settings, self._retrier)
 
     def _read_clock(self) -> int:
         seconds, microseconds = self._call(self._commands.time)

@@ -6,7 +6,7 @@ from typing import Any, Self
 from sqlalchemy import URL, Engine, Pool, create_engine
 from sqlalchemy.pool import ConnectionPoolEntry
 
-from jobkit_core.stores.idle import IdleConnections
+from jobkit_core.stores.pool import ConnectionPool
 
 
 def pooled_engine(url: str | URL, check: Callable[[Any], object] | None = None, **options: Any) -> Engine:
@@ -23,7 +23,7 @@ def pooled_engine(url: str | URL, check: Callable[[Any], object] | None = None, 
 class _Pool(Pool):
     def __init__(self, creator: Any, check: Callable[[ConnectionPoolEntry], None], **options: Any) -> None:
         super().__init__(creator, **options)
-        self._entries = IdleConnections(self._create_connection, check, lambda entry: entry.close())
+        self._entries = ConnectionPool(self._create_connection, check, lambda entry: entry.close())
 
     def dispose(self) -> None:
         self._entries.close()

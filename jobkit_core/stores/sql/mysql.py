@@ -21,8 +21,8 @@ from jobkit_core.model.job import FIELDS, PROCESSING, UPDATE_FIELDS, Job, all_va
 from jobkit_core.settings import Settings
 from jobkit_core.stores.contract import PAGE_BYTES, Claim, Entry, Joined, first_page
 from jobkit_core.stores.formats import prepare, still_locked
-from jobkit_core.stores.patience import Fault
 from jobkit_core.stores.query import Query
+from jobkit_core.stores.retries import Fault
 from jobkit_core.stores.sql.layout import SqlLayout
 from jobkit_core.stores.sql.mysql_connections import check_server, diagnose, mysql_engine, risks
 from jobkit_core.stores.sql.mysql_sessions import MySqlSession
@@ -100,7 +100,7 @@ class MySqlStore(PortableStore):
         return self._read(risks)
 
     def _create_engine(self, url: URL, settings: Settings) -> Engine:
-        return mysql_engine(url, lambda: self._patience.remaining)
+        return mysql_engine(url, lambda: self._retrier.remaining)
 
     def _diagnose(self, error: Exception) -> tuple[Fault, str] | None:
         return diagnose(error)
@@ -108,11 +108,11 @@ class MySqlStore(PortableStore):
     def _open(self, settings: Settings) -> str:
         with self._engine.connect() as connection:
             check_server(connection)
-            return prepare(SqlLayout(connection, self._tables, self._lock), settings, self._patience)
+            return prepare(SqlLayout(connection, self._tables, self._lock), settings, self._retrier)
 
     @contextmanager
     def _lock(self, connection: Connection) -> Iterator[None]:
-        if not connection.scalar(select(func.get_lock(self._lock_name, self._patience.remaining * 0.9))):
+        if not connection.scalar(select(func.get_lock(self._lock_name, self._retrier.remaining * 0.9))):
             raise still_locked()
         try:
             yield
@@ -189,7 +189,7 @@ class MySqlStore(PortableStore):
         InnoDB cannot see a deadlock that runs through these named locks, so the wait for a turn is cut short.
         """
         names = [f"{self._lock_name} {key}" for key in (job.unique_key, job.idempotency_key) if key]
-        connection.execute(select(*(func.get_lock(name, self._patience.remaining / 2 / len(names)) for name in names)))
+        connection.execute(select(*(func.get_lock(name, self._retrier.remaining / 2 / len(names)) for name in names)))
         try:
             yield
         finally:

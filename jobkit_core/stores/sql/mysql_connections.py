@@ -10,7 +10,7 @@ from sqlalchemy.exc import DBAPIError
 
 from jobkit_core.model.errors import ConfigurationError
 from jobkit_core.stores import advice
-from jobkit_core.stores.patience import Fault
+from jobkit_core.stores.retries import Fault
 from jobkit_core.stores.sql.engines import pooled_engine
 from jobkit_core.stores.sql.mysql_urls import connection_parameters
 

@@ -33,7 +33,7 @@ from jobkit_core.model.times import SECOND
 from jobkit_core.settings import Settings
 from jobkit_core.stores.contract import PAUSED_QUEUE, Claim, Entry, Head, claim_order, first_page
 from jobkit_core.stores.formats import prepare
-from jobkit_core.stores.patience import Fault
+from jobkit_core.stores.retries import Fault
 from jobkit_core.stores.sql.layout import SqlLayout
 from jobkit_core.stores.sql.portable_connections import diagnose, portable_engine, sql_server_risks
 from jobkit_core.stores.sql.selects import shareable
@@ -139,7 +139,7 @@ class PortableStore(SqlStore):
 
     def _open(self, settings: Settings) -> str:
         with self._engine.begin() as connection:
-            return prepare(SqlLayout(connection, self._tables), settings, self._patience)
+            return prepare(SqlLayout(connection, self._tables), settings, self._retrier)
 
     def _read_clock(self) -> int:
         """Standard SQL gives the time in an unknown zone, perhaps to the second. So it only corrects a gross error."""

@@ -7,7 +7,7 @@ from sqlalchemy.exc import DBAPIError, IntegrityError, InterfaceError, NoSuchMod
 
 from jobkit_core.model.errors import ConfigurationError
 from jobkit_core.stores import advice
-from jobkit_core.stores.patience import Fault
+from jobkit_core.stores.retries import Fault
 from jobkit_core.stores.sql.engines import pooled_engine
 from jobkit_core.stores.urls import missing_driver
 

@@ -20,7 +20,7 @@ from jobkit_core.model.job import ENQUEUED, FIELDS, Job, update_values
 from jobkit_core.settings import Settings
 from jobkit_core.stores.contract import PAGE, Claim, Entry, Head
 from jobkit_core.stores.formats import prepare
-from jobkit_core.stores.patience import Fault
+from jobkit_core.stores.retries import Fault
 from jobkit_core.stores.sql.json_store import JsonSqlStore, Run, versions
 from jobkit_core.stores.sql.layout import SqlLayout
 from jobkit_core.stores.sql.postgres_connections import PostgresConnections, describe, diagnose
@@ -57,7 +57,7 @@ class PostgresStore(JsonSqlStore):
     def __init__(self, settings: Settings, folder: Path) -> None:
         url = parse_url(settings.url)
         super().__init__(settings, describe(url), "postgresql", settings.sql_schema)
-        self._connections = PostgresConnections(url, self._patience)
+        self._connections = PostgresConnections(url, self._retrier)
         self._dialect = self._connections.reads.dialect
         self._channel = f"jobkit_{zlib.crc32(settings.namespace.encode()):08x}"
         self._announced_at = 0.0
@@ -136,7 +136,7 @@ class PostgresStore(JsonSqlStore):
             if not (schema := self._settings.sql_schema or connection.scalar(select(func.current_schema()))):
                 raise ConfigurationError("The user's search_path names no schema that exists. Set the setting schema.")
             self._use_schema(schema)
-            done = prepare(SqlLayout(connection, self._tables, _lock), settings, self._patience)
+            done = prepare(SqlLayout(connection, self._tables, _lock), settings, self._retrier)
             self._identity = self._identify(connection)
             connection.commit()
         return done

@@ -16,8 +16,8 @@ from sqlalchemy.dialects.postgresql.psycopg import PGDialect_psycopg
 from sqlalchemy.exc import DBAPIError
 
 from jobkit_core.model.errors import ConfigurationError
-from jobkit_core.stores.idle import LONGEST_WAIT, IdleConnections
-from jobkit_core.stores.patience import Fault, Patience
+from jobkit_core.stores.pool import LONGEST_WAIT, ConnectionPool
+from jobkit_core.stores.retries import Fault, Retrier
 from jobkit_core.stores.sql.engines import pooled_engine
 from jobkit_core.stores.sql.json_store import Rows, Run
 
@@ -55,7 +55,7 @@ _OPTIONS_OF_OTHER_DRIVERS = (
 
 
 class _Connection(psycopg.Connection[Any]):
-    patience: Patience
+    retrier: Retrier
     shares = 2  # of the time to connect. Even one host's name may have several addresses
     pooled = False
     _was_told = False
@@ -64,11 +64,11 @@ class _Connection(psycopg.Connection[Any]):
     def _connect_attempt(cls, conninfo: str = "", **options: Any) -> Self:
         """libpq's connect_timeout counts whole seconds, is at least 2, and starts afresh for each address."""
         began = time.monotonic()
-        options["timeout"] = min(options["timeout"], cls.patience.remaining / cls.shares)
+        options["timeout"] = min(options["timeout"], cls.retrier.remaining / cls.shares)
         try:
             return super()._connect_attempt(conninfo, **options)
         except Exception:
-            cls.patience.spend(time.monotonic() - began)
+            cls.retrier.spend(time.monotonic() - began)
             raise
 
     def check(self) -> None:
@@ -109,7 +109,7 @@ class _Connection(psycopg.Connection[Any]):
     def wait(self, gen: Any, interval: float = 0.1, timeout: float | None = None) -> Any:
         if timeout is not None:
             return super().wait(gen, interval, timeout)
-        remaining = self.patience.remaining
+        remaining = self.retrier.remaining
         deadline = time.monotonic() + remaining
         try:
             return super().wait(gen, interval, remaining)
@@ -123,16 +123,16 @@ class _Connection(psycopg.Connection[Any]):
 class PostgresConnections:
     """Two pools that grow on demand, so that a heartbeat never waits for a connection."""
 
-    def __init__(self, url: URL, patience: Patience) -> None:
+    def __init__(self, url: URL, retrier: Retrier) -> None:
         self._parameters = _connection_parameters(url)
-        self._patience = patience
+        self._retrier = retrier
         self._connection_class: type[_Connection] = type(
             "Connection",
             (_Connection,),
-            {"patience": patience, "shares": max(2, len(_listed(self._parameters, "host")))},
+            {"retrier": retrier, "shares": max(2, len(_listed(self._parameters, "host")))},
         )
         self.reads = _engine(partial(self._connect, "SET jit = off", prepare=False))
-        self._writes = IdleConnections(
+        self._writes = ConnectionPool(
             partial(self._connect, _INDEX_PLANS_ONLY, prepare=True), _Connection.check, _Connection.close
         )
 
@@ -179,7 +179,7 @@ class PostgresConnections:
     def _connect(self, session_settings: str, *, prepare: bool) -> _Connection:
         defaults = {
             **_KEEPALIVES,
-            "connect_timeout": math.ceil(self._patience.remaining),
+            "connect_timeout": math.ceil(self._retrier.remaining),
             "fallback_application_name": "jobkit",
             "target_session_attrs": "read-write",  # after a failover, a name may still lead to the old primary
         }

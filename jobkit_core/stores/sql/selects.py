@@ -19,7 +19,7 @@ from sqlalchemy import (
 )
 from sqlalchemy.sql import visitors
 
-from jobkit_core.model.forks import reset_after_fork
+from jobkit_core.concurrency.forks import reset_after_fork
 from jobkit_core.model.job import ENQUEUED, SCHEDULED, State
 from jobkit_core.stores.query import EXACT_FIELDS, Order, Query
 from jobkit_core.stores.sql.tables import NOT_ENQUEUED, Tables

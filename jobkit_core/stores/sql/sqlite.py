@@ -23,8 +23,8 @@ from jobkit_core.model.job import FIELDS, Job, all_values, update_values
 from jobkit_core.settings import Settings
 from jobkit_core.stores.contract import PAGE_BYTES, Joined
 from jobkit_core.stores.formats import missing_schema, prepare
-from jobkit_core.stores.patience import Fault
 from jobkit_core.stores.query import Query
+from jobkit_core.stores.retries import Fault
 from jobkit_core.stores.sql.json_store import JsonSqlStore, Rows, Run, versions
 from jobkit_core.stores.sql.layout import SqlLayout
 from jobkit_core.stores.sql.packing import NULL, pack_one
@@ -62,7 +62,7 @@ class SqliteStore(JsonSqlStore):
         self._folder = folder
         self._path = folder / Path(url.database).expanduser()
         super().__init__(settings, f"sqlite:///{self._path}", "sqlite", schema=None)
-        self._connections = SqliteConnections(self._path, self._patience)
+        self._connections = SqliteConnections(self._path, self._retrier)
         self._dialect = self._connections.reads.dialect
         self._claimed_at = 0.0
 
@@ -104,7 +104,7 @@ class SqliteStore(JsonSqlStore):
             return None
         if not self._opened:
             # The user's transaction may hold the file's only write lock, so the tables go in through it.
-            prepare(SqlLayout(connection, self._tables, _lock_for_user), self._settings, self._patience)
+            prepare(SqlLayout(connection, self._tables, _lock_for_user), self._settings, self._retrier)
         if connection.in_nested_transaction():
             event.listen(connection, "release_savepoint", _stay_open)
         return joined
@@ -130,7 +130,7 @@ class SqliteStore(JsonSqlStore):
 
         def open_file(connection: Connection) -> str:
             connection.exec_driver_sql("PRAGMA journal_mode = WAL")
-            done = prepare(SqlLayout(connection, self._tables, _lock), settings, self._patience)
+            done = prepare(SqlLayout(connection, self._tables, _lock), settings, self._retrier)
             connection.commit()
             return done
 

@@ -16,9 +16,9 @@ from weakref import WeakSet
 from sqlalchemy import Connection, QueuePool, create_engine
 from sqlalchemy.exc import DBAPIError
 
+from jobkit_core.concurrency.forks import notice_fork, reset_after_fork
 from jobkit_core.model.errors import ConfigurationError
-from jobkit_core.model.forks import notice_fork, reset_after_fork
-from jobkit_core.stores.patience import Fault, Patience
+from jobkit_core.stores.retries import Fault, Retrier
 from jobkit_core.stores.sql.json_store import Rows, Run
 
 T = TypeVar("T")
@@ -47,12 +47,12 @@ class _Fetched:
 
 
 class SqliteConnections:
-    def __init__(self, path: Path, patience: Patience) -> None:
+    def __init__(self, path: Path, retrier: Retrier) -> None:
         self._path = path
         self._log = f"{path.resolve()}-wal"
         self._look_at_log = 0.0
         self._writes = 0  # since the last checkpoint
-        self._patience = patience
+        self._retrier = retrier
         self.reads = create_engine(
             "sqlite://", creator=lambda: self._connect(), poolclass=QueuePool, max_overflow=-1, hide_parameters=True
         )
@@ -165,7 +165,7 @@ class SqliteConnections:
                     self.read(lambda connection: connection.exec_driver_sql("PRAGMA wal_checkpoint(PASSIVE)").all())
 
     def _take_writer(self) -> sqlite3.Connection:
-        if not (self._writing.acquire(False) or self._writing.acquire(timeout=self._patience.remaining)):
+        if not (self._writing.acquire(False) or self._writing.acquire(timeout=self._retrier.remaining)):
             raise sqlite3.OperationalError("database is locked")
         try:
             writer = self._writer = self._writer or self._connect_writer()

@@ -1,0 +1,1 @@
+"""Finding, counting and repairing jobs, for the managers, the command line and the dashboard."""

@@ -1,0 +1,117 @@
+"""Cancel, retry and delete, with their reach into batches and continuations."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from jobkit_core.enqueue.outbox import Outbox
+from jobkit_core.model import transitions
+from jobkit_core.model.job import CANCELLED, FAILED, FINISHED, PROCESSING, SCHEDULED, SUCCEEDED, Job
+from jobkit_core.stores.contract import Store, pages
+from jobkit_core.stores.query import Query
+from jobkit_core.updater import Updater
+from jobkit_core.workflows import conditions
+from jobkit_core.workflows.settling import MAY_FOLLOW_PARENTS, Workflows
+
+
+class Actions:
+    """Each verb takes a page of jobs, and returns how many of them it changed."""
+
+    def __init__(self, store: Store, updater: Updater, workflows: Workflows, outbox: Outbox | None) -> None:
+        self._outbox = outbox
+        self._store = store
+        self._updater = updater
+        self._workflows = workflows
+
+    def cancel(self, jobs: Sequence[Job], actor: str | None = None) -> int:
+        changed = self._updater.apply(jobs, partial(transitions.cancel, now=self._store.now(), actor=actor))
+        self._workflows.settle(changed)
+        return len(changed)
+
+    def retry(self, jobs: Sequence[Job], actor: str | None = None) -> int:
+        return len(self._retry(jobs, actor).intersection(job.id for job in jobs))
+
+    def delete(self, jobs: Sequence[Job], actor: str | None = None) -> int:
+        """Towards its batch and its children, an unfinished job that is deleted counts as cancelled."""
+        if self._outbox:  # or an entry that a dead relay left would bring the job back
+            self._outbox.forget(jobs)
+        deleted = 0
+        jobs = [job for job in jobs if not self._is_running(job)]
+        while jobs:
+            linked = [job for job in jobs if _is_linked(job)]
+            now = self._store.now()
+            ended = self._updater.apply(linked, partial(_cancel_unless_running, now=now, actor=actor))
+            self._workflows.settle([*linked, *ended])
+            released = [job for job in self._store.get([job.id for job in linked]) if job.state in FINISHED]
+            self._release_dependants(released)
+            doomed = [job for job in jobs if not _is_linked(job)] + released
+            lost = self._store.delete(doomed) if doomed else set()
+            remaining = self._store.get(lost)
+            deleted += len(doomed) - len(lost)
+            if any(job.is_batch for job in released):  # members that went with their batch
+                deleted += len(lost) - len(remaining)
+            as_read = {job.id: job for job in doomed}
+            jobs = [job for job in remaining if _may_still_go(as_read[job.id], job)]
+        return deleted
+
+    def _retry(self, jobs: Sequence[Job], actor: str | None) -> set[str]:
+        """Returns the ids that it reached, members included."""
+        reached: set[str] = set()
+        # Members first: a batch that reopened before them would only fail again.
+        for batch in jobs:
+            if batch.is_batch and batch.id not in reached and not batch.read_notes().get("cancel"):
+                for members in pages(self._store, Query(batch_id=batch.id, states=(SCHEDULED, FAILED, CANCELLED))):
+                    if retried := self._retry([job for job in members if job.id not in reached], actor):
+                        reached |= {batch.id, *retried}
+        rest = [job for job in jobs if job.is_batch or job.id not in reached]
+        changed = self._updater.apply(rest, partial(transitions.retry, now=self._store.now(), actor=actor))
+        self._workflows.settle(changed)
+        return reached.union(job.id for job in changed)
+
+    def _is_running(self, job: Job) -> bool:
+        if not job.is_batch or job.state == SUCCEEDED:
+            return job.state == PROCESSING
+        if self._store.count(Query(batch_id=job.id, states=(PROCESSING,)), cap=1):
+            return True
+        inner = pages(self._store, Query(batch_id=job.id, name=job.name, states=MAY_FOLLOW_PARENTS))
+        return any(self._is_running(batch) for page in inner for batch in page)
+
+    def _release_dependants(self, jobs: Sequence[Job]) -> None:
+        """Leaves with others what they need to know about these finished jobs."""
+        incomplete = {job.batch_id for job in jobs if job.batch_id and job.state != SUCCEEDED}
+        self._updater.apply(self._store.get(incomplete), lambda batch: batch.noted(lost_member=True))
+        for job in jobs:
+            if job.read_notes().get("watched"):
+                for children in pages(self._store, Query(parent_id=job.id, states=MAY_FOLLOW_PARENTS)):
+                    self._workflows.settle(self._updater.apply(children, partial(_forget_if_met, parent=job)))
+            if job.is_batch:
+                for members in pages(self._store, Query(batch_id=job.id, states=FINISHED)):
+                    self._release_dependants([_outside_batch(member) for member in members])
+                    self._store.delete(self._store.get([member.id for member in members]))
+
+
+def _may_still_go(as_read: Job, job: Job) -> bool:
+    """For a job whose delete lost to another write. It stays if it is locked, or has been started or retried."""
+    was_retried = as_read.state in FINISHED and job.state not in FINISHED
+    return job.version != as_read.version and job.state != PROCESSING and not was_retried
+
+
+def _is_linked(job: Job) -> bool:
+    return bool(job.batch_id or job.is_batch or job.read_notes().get("watched"))
+
+
+def _cancel_unless_running(job: Job, now: int, actor: str | None) -> Job | None:
+    return None if job.state == PROCESSING else transitions.cancel(job, now, actor)
+
+
+def _outside_batch(member: Job) -> Job:
+    """Its batch goes too, and need not be told."""
+    member = member.copy()
+    member.batch_id = None
+    return member
+
+
+def _forget_if_met(child: Job, parent: Job) -> Job | None:
+    waits_for = dict(child.read_notes().get("conditions") or {})
+    if parent.id not in waits_for or not conditions.is_met(waits_for.pop(parent.id), parent):
+        return None
+    return child.noted(conditions=waits_for)

@@ -1,0 +1,171 @@
+"""How many attempts ended, how, and how long they took. These counts outlive the jobs.
+
+A worker adds up in memory, and adds its sums to a few entries about once a second. An entry covers one
+span of time, for all jobs or for one tenant's, and holds named counters in groups.
+"""
+
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from math import log2
+from typing import NamedTuple
+
+from pydantic_core import from_json, to_json
+
+from jobkit_core.model.ids import digest
+from jobkit_core.model.job import FAILED, SUCCEEDED
+from jobkit_core.model.times import SECOND
+from jobkit_core.stores.contract import PAGE, Entry, Store, in_pages
+
+KIND = "statistics"
+RETRIED = "retried"  # the attempt failed, and another follows
+ENDINGS = (SUCCEEDED, RETRIED, FAILED)
+
+MINUTE, HOUR, DAY = 60 * SECOND, 3600 * SECOND, 86_400 * SECOND
+_CLASSES_PER_DOUBLING = 4  # so that a duration is known to within a tenth
+_MOST_TRIES = 20
+
+Ending = tuple[str | None, str, str, int]
+"""An attempt's tenant, job name, one of `ENDINGS`, and `duration_class`."""
+
+_Groups = defaultdict[str, Counter[str]]
+
+
+class Series(NamedTuple):
+    """Entries of `span` each, kept for `keep`. Their groups are slots of time, or job names if `slot` is 0."""
+
+    name: str
+    span: int
+    slot: int
+    keep: int
+
+    def key(self, tenant: str | None, instant: int) -> str:
+        return f"{self.name}:{instant // self.span}:{'all' if tenant is None else digest(tenant)}"
+
+
+FINE = Series("fine", MINUTE, 5 * SECOND, 10 * MINUTE)
+COARSE = Series("coarse", HOUR, 15 * MINUTE, 8 * DAY)
+BY_NAME = Series("names", HOUR, 0, 26 * HOUR)
+
+
+def duration_class(micros: int) -> int:
+    return int(log2(micros) * _CLASSES_PER_DOUBLING) if micros > 0 else 0
+
+
+class StatisticsBuffer:
+    """One worker's sums that are not stored yet."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._adding = threading.Lock()
+        self._storing = threading.Lock()
+        self._counted: defaultdict[int, Counter[Ending]] = defaultdict(Counter)
+        self._unstored: dict[str, tuple[int, _Groups]] = {}
+        self._expire_at = 0
+
+    def add(self, endings: list[Ending], now: int) -> None:
+        with self._adding:
+            self._counted[now - now % FINE.slot].update(endings)
+
+    def flush(self) -> None:
+        """What cannot be stored now stays for the next call."""
+        with self._storing:
+            with self._adding:
+                counted, self._counted = self._counted, defaultdict(Counter)
+            for instant, endings in counted.items():
+                self._spread(instant, endings)
+            if self._unstored:
+                self._expire()
+            for _ in range(_MOST_TRIES):
+                for keys in in_pages(list(self._unstored)):
+                    self._add_to_entries(keys)
+
+    def _spread(self, instant: int, endings: Mapping[Ending, int]) -> None:
+        for (tenant, name, ending, duration), count in endings.items():
+            for viewer in {None, tenant}:
+                for series in (FINE, COARSE):
+                    self._groups(series, viewer, instant)[str(instant // series.slot)][ending] += count
+                self._groups(BY_NAME, viewer, instant)[name].update({ending: count, str(duration): count})
+
+    def _groups(self, series: Series, tenant: str | None, instant: int) -> _Groups:
+        expires_at = instant - instant % series.span + series.span + series.keep
+        return self._unstored.setdefault(series.key(tenant, instant), (expires_at, defaultdict(Counter)))[1]
+
+    def _add_to_entries(self, keys: list[str]) -> None:
+        stored = {entry.key: entry for entry in self._store.read(KIND, keys)}
+        entries = []
+        for key in keys:
+            expires_at, groups = self._unstored[key]
+            entry = stored.get(key) or Entry(KIND, key, "{}", expires_at)
+            sums = from_json(entry.value or "")
+            sums.update({group: counters + Counter(sums.get(group)) for group, counters in groups.items()})
+            entries.append(replace(entry, value=to_json(sums).decode()))
+        for key in set(keys) - self._store.swap(entries):
+            del self._unstored[key]
+
+    def _expire(self) -> None:
+        now = self._store.now()
+        if now >= self._expire_at:
+            expired = self._store.read_due(KIND, now, PAGE)
+            self._store.swap([replace(entry, value=None) for entry in expired])
+            self._expire_at = now if len(expired) == PAGE else now + MINUTE
+
+
+@dataclass(slots=True)
+class NameFigures:
+    """One job name's attempts. `hourly` has their number in each hour, oldest first."""
+
+    hourly: list[int]
+    endings: Counter[str] = field(default_factory=Counter)
+    durations: Counter[int] = field(default_factory=Counter)
+
+    @property
+    def attempts(self) -> int:
+        return self.endings.total()
+
+    def seconds_at(self, share: float) -> float:
+        """The duration that this share of the attempts stayed within."""
+        left = share * self.attempts
+        for duration in sorted(self.durations):
+            if (left := left - self.durations[duration]) <= 0:
+                break
+        return float(2 ** ((duration + 0.5) / _CLASSES_PER_DOUBLING)) / SECOND
+
+
+def over_time(store: Store, tenant: str | None, series: Series, step: int, steps: int) -> dict[int, Counter[str]]:
+    """The endings in each of the last `steps` steps, by the instant at which the step began."""
+    now = store.now()
+    first = now - now % step - (steps - 1) * step
+    counts = {first + index * step: Counter[str]() for index in range(steps)}
+    for _, slot, counters in _read(store, tenant, series, first, now):
+        instant = int(slot) * series.slot
+        if (start := instant - instant % step) in counts:
+            counts[start].update(counters)
+    return counts
+
+
+def by_name(store: Store, tenant: str | None, hours: int) -> dict[str, NameFigures]:
+    """The current hour is the last of the `hours`."""
+    now = store.now()
+    figures: defaultdict[str, NameFigures] = defaultdict(lambda: NameFigures([0] * hours))
+    for hour, name, counters in _read(store, tenant, BY_NAME, now - (hours - 1) * HOUR, now):
+        of_name = figures[name]
+        for counter, count in counters.items():
+            if counter in ENDINGS:
+                of_name.endings[counter] += count
+                of_name.hourly[hour] += count
+            else:
+                of_name.durations[int(counter)] += count
+    return dict(figures)
+
+
+def _read(
+    store: Store, tenant: str | None, series: Series, first: int, last: int
+) -> Iterator[tuple[int, str, dict[str, int]]]:
+    """Yields each group with the position of its entry."""
+    starts = range(first - first % series.span, last + 1, series.span)
+    positions = {series.key(tenant, start): position for position, start in enumerate(starts)}
+    for entry in store.read(KIND, positions):
+        for group, counters in from_json(entry.value or "").items():
+            yield positions[entry.key], group, counters

@@ -1,0 +1,1 @@
+"""What users import: handlers, managers, options, filters, and the views that managers return."""

@@ -1,0 +1,177 @@
+"""What managers report: read-only views of jobs, queues, workers and schedules."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
+from decimal import Decimal
+from string import Formatter
+from typing import Any
+
+from pydantic_core import from_json
+
+from jobkit_core.model import history
+from jobkit_core.model.failure import ErrorInfo
+from jobkit_core.model.history import HistoryEntry
+from jobkit_core.model.job import PROCESSING, Job, State
+from jobkit_core.model.times import to_datetime
+from jobkit_core.serialization.json_values import read_json
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    """How far a job or batch has come. `percent` is 0 to 100."""
+
+    percent: float
+    message: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class JobInfo:
+    """A job as it was when read. Secrets in `args` are masked.
+
+    `attempts` includes a running one. `overdue` is set while an attempt runs on past its timeout.
+    `error` is that of the latest failed attempt, until one succeeds. `progress` is `None` until some is reported.
+    `result` is the handler's return value as JSON holds it. Instants are in UTC, and `run_at` is when the job
+    is or was last due.
+    """
+
+    id: str
+    name: str
+    display_name: str
+    state: State
+    args: dict[str, Any]
+    queue: str
+    priority: int
+    attempts: int
+    result: Any
+    error: ErrorInfo | None
+    progress: Progress | None
+    history: list[HistoryEntry]
+    batch_id: str | None
+    parent_ids: list[str]
+    tenant: str | None
+    correlation_id: str | None
+    headers: dict[str, Any]
+    created_at: datetime
+    run_at: datetime
+    finished_at: datetime | None
+    worker: str | None
+    overdue: bool
+
+
+@dataclass(frozen=True, slots=True)
+class QueueInfo:
+    """A queue that has due jobs, is paused, or is named by a worker.
+
+    `depth` counts the jobs that are due, and `oldest_at` is since when the first has been. `workers` are the ids
+    of those that serve it.
+    """
+
+    name: str
+    depth: int
+    oldest_at: datetime | None
+    paused: bool
+    workers: list[str]
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerInfo:
+    """A worker. `queues` is `None` if it serves all. It is `silent` once its lease has run out."""
+
+    id: str
+    name: str
+    host: str
+    pid: int
+    queues: list[str] | None
+    concurrency: int
+    job_names: list[str]
+    started_at: datetime
+    seen_at: datetime
+    silent: bool
+    stopping: bool
+
+
+@dataclass(frozen=True, slots=True)
+class RecurringInfo:
+    """A schedule. `every` is in seconds, and `next_run_at` is `None` while it is paused.
+
+    It is `declared` if it stands in a kit's `recurring=`, and not if `add_recurring` made it.
+    """
+
+    id: str
+    name: str
+    args: dict[str, Any]
+    cron: str | None
+    every: float | None
+    timezone: str
+    misfire: str
+    overlap: bool
+    queue: str
+    tenant: str | None
+    declared: bool
+    paused: bool
+    next_run_at: datetime | None
+    last_run_at: datetime | None
+    last_job_id: str | None
+
+
+def job_info(job: Job, display_name: str | None, progress: Progress | None = None) -> JobInfo:
+    notes = job.read_notes()
+    args = arguments_of(job.args)
+    running = job.state == PROCESSING
+    past = job.history
+    if running and job.started_at:
+        past += history.start_line(job.started_at, job.attempts + 1, job.owner)
+    if reported := notes.get("progress"):
+        progress = Progress(*reported)
+    return JobInfo(
+        id=job.id,
+        name=job.name,
+        display_name=title(display_name, args) or job.name,
+        state=State(job.state),
+        args=args,
+        queue=job.queue,
+        priority=job.priority,
+        attempts=job.attempts + running,
+        result=read_json(job.result) if job.result else None,
+        error=ErrorInfo(**from_json(job.error)) if job.error else None,
+        progress=progress,
+        history=history.parse(past),
+        batch_id=job.batch_id,
+        parent_ids=job.parent_ids,
+        tenant=job.tenant,
+        correlation_id=job.correlation_id,
+        headers=job.read_headers(),
+        created_at=to_datetime(job.created_at),
+        run_at=to_datetime(job.run_at),
+        finished_at=to_datetime(job.finished_at) if job.finished_at else None,
+        worker=job.owner,
+        overdue=notes.get("overdue", False),
+    )
+
+
+def arguments_of(text: str) -> dict[str, Any]:
+    args = read_json(text)
+    return args if isinstance(args, dict) else {"root": args}  # a pydantic root model
+
+
+_READINGS: tuple[Callable[[Any], object], ...] = (lambda value: value, Decimal, datetime.fromisoformat)
+
+
+class _StoredValues(Formatter):
+    def format_field(self, value: Any, format_spec: str) -> str:
+        """JSON holds a decimal or a date as text, which a format such as `.2f` or `%Y` does not fit."""
+        for read in _READINGS:
+            with suppress(ValueError, TypeError, ArithmeticError):
+                # A dozen characters can spell a decimal of a billion digits.
+                if not isinstance(typed := read(value), Decimal) or abs(typed.adjusted()) < 100:
+                    return format(typed, format_spec)
+        return str(value)
+
+
+def title(template: str | None, args: dict[str, Any]) -> str | None:
+    try:
+        return template and _StoredValues().vformat(template, (), args)
+    except (LookupError, ValueError, TypeError, AttributeError):
+        return None  # the job was stored by code with other fields

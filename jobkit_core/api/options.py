@@ -1,0 +1,171 @@
+"""The `@job` decorator and the options that it takes."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, Literal, TypedDict, TypeVar, Unpack, overload
+
+from jobkit_core.api.filters import FilterSpec, check_filter
+from jobkit_core.api.handler import Handler
+from jobkit_core.api.limits import Limit
+from jobkit_core.model.errors import ConfigurationError, InvalidJob, JobKitError
+from jobkit_core.model.job import MAX_PRIORITY, MIN_PRIORITY
+from jobkit_core.model.signatures import check_callback
+from jobkit_core.model.text import label, queue_name
+from jobkit_core.model.times import Duration, positive_seconds, seconds
+
+RecordClass = TypeVar("RecordClass", bound=type)
+RetryDelays = Sequence[Duration] | Callable[[int, BaseException], Duration]
+
+_DECLARED = "__jobkit_options__"
+_OWN_OPTIONS = ("name", "aliases", "display_name")
+_MOST_LISTED = 10_000
+
+
+class DeclaredOptions(TypedDict, total=False):
+    name: str
+    aliases: Sequence[str]
+    display_name: str
+    queue: str
+    priority: int
+    retries: int
+    retry_delays: RetryDelays
+    no_retry_on: type[BaseException] | Sequence[type[BaseException]]
+    on_exhausted: Literal["fail", "discard"]
+    timeout: Duration | None
+    isolate: bool
+    limits: Limit | Sequence[Limit]
+    filters: Sequence[FilterSpec]
+    log_events: bool
+
+
+@dataclass(frozen=True, slots=True)
+class JobOptions:
+    name: str
+    aliases: tuple[str, ...] = ()
+    display_name: str | None = None
+    queue: str = "default"
+    priority: int = 0
+    retries: int = 10
+    retry_delays: RetryDelays | None = None
+    no_retry_on: tuple[type[BaseException], ...] = ()
+    on_exhausted: str = "fail"
+    timeout: float | None = None
+    isolate: bool = False
+    limits: tuple[Limit, ...] = ()
+    filters: tuple[FilterSpec, ...] = ()
+    log_events: bool = True
+
+
+@overload
+def job(record: RecordClass, /) -> RecordClass: ...
+@overload
+def job(**options: Unpack[DeclaredOptions]) -> Callable[[RecordClass], RecordClass]: ...
+def job(record: Any = None, /, **options: Any) -> Any:
+    """Sets the options of a record, which is a dataclass or a pydantic model.
+
+    - `name` (the class's) is what is stored, and `aliases` are earlier names. `display_name` may hold `{field}`.
+    - `queue` ("default") and `priority` (0; from -100 to 100, higher first) place the job.
+    - `retries` (10) counts the attempts after the first. `retry_delays` is a list whose last delay repeats, or
+      `function(attempt, error)`. `no_retry_on` lists exception types that fail the job at once.
+    - `on_exhausted="discard"` ends the job as cancelled, and not as failed.
+    - `timeout` bounds each attempt, which then fails with `JobTimeout`.
+    - `isolate` runs each attempt alone in a process that a timeout or cancel kills. Only `jobkit worker` takes it.
+    - `limits` and `filters` apply to this record only. `log_events` (on) logs start and success at DEBUG.
+
+    Durations are seconds or `timedelta`s. A subclass inherits every option but the names.
+    A bad option raises `ConfigurationError`.
+    """
+    declared = _checked(options)
+
+    def declare(cls: RecordClass) -> RecordClass:
+        if not isinstance(cls, type):
+            raise ConfigurationError(f"@job goes on a dataclass or a pydantic model, not on {cls!r}.")
+        if issubclass(cls, Handler):
+            raise ConfigurationError(f"{cls.__name__} is a handler. Put @job on the record that it handles.")
+        setattr(cls, _DECLARED, {**vars(cls).get(_DECLARED, {}), **declared})
+        return cls
+
+    return declare if record is None else declare(record)
+
+
+def check_defaults(defaults: Mapping[str, Any]) -> dict[str, Any]:
+    if own := [option for option in _OWN_OPTIONS if option in defaults]:
+        raise ConfigurationError(f"defaults cannot set {own[0]!r}. Give it to the record's own @job.")
+    return _checked(defaults)
+
+
+def options_of(record: type, defaults: Mapping[str, Any]) -> JobOptions:
+    options = dict(defaults)
+    for cls in reversed(record.__mro__):
+        options = {key: value for key, value in options.items() if key not in _OWN_OPTIONS}
+        options.update(vars(cls).get(_DECLARED, {}))
+    return JobOptions(**{"name": record.__name__, **options})
+
+
+def check_priority(value: object, error: type[JobKitError] = InvalidJob) -> int:
+    if isinstance(value, bool) or not isinstance(value, int) or not MIN_PRIORITY <= value <= MAX_PRIORITY:
+        raise error(f"priority must be a whole number from {MIN_PRIORITY} to {MAX_PRIORITY}, not {value!r}.")
+    return int(value)
+
+
+def _checked(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {option: _check(option, value) for option, value in options.items()}
+
+
+def _check(option: str, value: Any) -> object:
+    match option:
+        case "name" | "display_name":
+            return label(value, option, ConfigurationError)
+        case "aliases":
+            return tuple(label(alias, "An alias", ConfigurationError) for alias in _several(value))
+        case "queue":
+            return queue_name(value, ConfigurationError)
+        case "priority":
+            return check_priority(value, ConfigurationError)
+        case "retries":
+            _require(type(value) is int and value >= 0, option, "a whole number of at least 0", value)
+            return value
+        case "retry_delays":
+            if callable(value):
+                check_callback(value, option, "attempt", "error")
+            if value is None or callable(value):
+                return value
+            _require(bool(delays := _several(value)), option, "at least one delay", value)
+            return tuple(seconds(delay, "A retry delay", ConfigurationError) for delay in delays)
+        case "no_retry_on":
+            classes = _several(value)
+            valid = all(isinstance(cls, type) and issubclass(cls, BaseException) for cls in classes)
+            _require(valid, option, "exception classes", value)
+            return classes
+        case "on_exhausted":
+            choice = str(value).strip().lower()
+            _require(choice in ("fail", "discard"), option, '"fail" or "discard"', value)
+            return choice
+        case "timeout":
+            return None if value is None else positive_seconds(value, option, ConfigurationError)
+        case "limits":
+            limits = _several(value)
+            _require(all(isinstance(one, Limit) for one in limits), option, "Concurrency or Rate", value)
+            return limits
+        case "filters":
+            return tuple(map(check_filter, _several(value)))
+        case "log_events" | "isolate":
+            _require(value in (True, False), option, "True or False", value)
+            return bool(value)
+    known = ", ".join(field.name for field in dataclasses.fields(JobOptions))
+    raise ConfigurationError(f"{option!r} is not a job option. The options are: {known}.")
+
+
+def _several(value: object) -> tuple[Any, ...]:
+    if isinstance(value, str) or not isinstance(value, Iterable):
+        return (value,)
+    if len(values := tuple(islice(value, _MOST_LISTED + 1))) > _MOST_LISTED:
+        raise ConfigurationError(f"A job option takes at most {_MOST_LISTED:,} values. For delays, use a function.")
+    return values
+
+
+def _require(holds: bool, option: str, expected: str, value: object) -> None:
+    if not holds:
+        raise ConfigurationError(f"{option} must be {expected}, not {value!r}.")

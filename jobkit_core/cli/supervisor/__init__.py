@@ -1,1 +1,0 @@
-"""`jobkit worker`: a small parent process that keeps worker processes running. Only those import the app."""

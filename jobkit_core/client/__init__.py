@@ -1,1 +1,0 @@
-"""The managers, batches, and enqueueing in a session."""

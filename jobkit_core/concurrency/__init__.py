@@ -1,0 +1,1 @@
+"""Threads, event loops, group commit, backoff and fork safety."""

@@ -1,0 +1,1 @@
+"""From a record to a stored job. `transactional.py` is what `session=` does."""

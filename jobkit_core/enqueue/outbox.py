@@ -1,0 +1,119 @@
+"""Carries jobs from the app's database, where they commit with its data, to a store that is elsewhere.
+
+Each enqueue is one entry, so that its jobs reach the store together. A relay inserts and then deletes, and
+an insert may be repeated while its jobs exist, so a crash at any point loses nothing and doubles nothing.
+"""
+
+import logging
+import threading
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from pydantic_core import from_json, to_json
+
+from jobkit_core.concurrency.forks import reset_after_fork
+from jobkit_core.concurrency.threads import Threads
+from jobkit_core.model.errors import ConfigurationError, JobKitError
+from jobkit_core.model.job import Job, all_values
+from jobkit_core.settings import Settings
+from jobkit_core.stores.contract import Entry, Store
+from jobkit_core.stores.urls import store_for
+
+log = logging.getLogger("jobkit")
+
+_KIND = "outbox"
+_PAGE = 100
+_ANY_TIME = 2**62
+_LONGEST_COMMIT_WAIT = 1.0
+
+
+def outbox_store(settings: Settings, folder: Path) -> Store:
+    from jobkit_core.stores.sql.store import SqlStore  # SQLAlchemy loads only in programs that use it
+
+    try:
+        store = store_for(settings.model_copy(update={"url": settings.outbox_url}), folder)
+    except ConfigurationError as error:
+        raise ConfigurationError(str(error).replace("setting url", "setting outbox_url")) from None
+    if not isinstance(store, SqlStore):
+        raise ConfigurationError(f"The setting outbox_url must name the app's SQL database, not {store.description}.")
+    return store
+
+
+def parcel(jobs: Sequence[Job]) -> Entry:
+    return Entry(_KIND, jobs[0].id, to_json([all_values(job) for job in jobs]).decode(), jobs[0].created_at)
+
+
+def _unpacked(entries: list[Entry]) -> list[Job]:
+    return [Job(*row) for entry in entries for row in from_json(entry.value or "[]")]
+
+
+class Outbox:
+    def __init__(self, store: Store, target: Store, threads: Threads, arrived: Callable[[list[Job]], None]) -> None:
+        self.store = store
+        self._target = target
+        self._threads = threads
+        self._arrived = arrived
+        self.after_fork()
+        reset_after_fork(self)
+
+    def after_fork(self) -> None:
+        self._overdue: threading.Event | None = None
+        self.relays_late = False
+        """Whether this process has enqueued on a `Connection`, whose relay may come after `commit()` has returned."""
+
+    def relay(self) -> bool:
+        """Moves a page of the oldest entries, so parents go before their children. Returns whether there were any."""
+        return self._move(self.store.read_due(_KIND, _ANY_TIME, _PAGE))
+
+    def relay_all(self) -> None:
+        while self.relay():
+            pass
+
+    def catch_up(self) -> bool:
+        """For a caller that has missed a job in the store. Returns whether to look again."""
+        if self.relays_late:
+            self.relay_all()
+        return self.relays_late
+
+    def waiting(self, ids: Collection[str]) -> list[Job]:
+        return [job for job in _unpacked(self.store.read(_KIND)) if job.id in ids]
+
+    def forget(self, stored: Sequence[Job]) -> None:
+        """Drops the entries of jobs that are in the store, which a relay that died after its insert has left."""
+        ids = {job.id for job in stored}
+        left = [entry for entry in self.store.read(_KIND) if any(job.id in ids for job in _unpacked([entry]))]
+        self.store.swap([replace(entry, value=None) for entry in left])
+
+    def relay_after_commit(self, parcels: Sequence[Sequence[Job]]) -> None:
+        """The app's commit has succeeded, so this never fails it, and a store that is away holds it up only once."""
+        if self._overdue and not self._overdue.is_set():
+            return
+        done = threading.Event()
+
+        def relay() -> None:
+            try:
+                if len(parcels) > _PAGE or any(job.parents for jobs in parcels for job in jobs):
+                    self.relay_all()
+                else:
+                    self._move(self.store.read(_KIND, [jobs[0].id for jobs in parcels]))
+            except Exception as error:
+                log.warning("The jobs are safe in the outbox, and a worker will relay them: %s", error)
+            finally:
+                done.set()
+
+        try:
+            self._threads.submit(relay)
+        except RuntimeError:  # no thread could start
+            relay()
+        if not done.wait(_LONGEST_COMMIT_WAIT):
+            self._overdue = done
+
+    def _move(self, entries: list[Entry]) -> bool:
+        if jobs := _unpacked(entries):
+            self._target.insert(jobs)
+            self.store.swap([replace(entry, value=None) for entry in entries])
+            with suppress(JobKitError):  # upkeep settles what this leaves
+                self._arrived(jobs)
+        return bool(jobs)

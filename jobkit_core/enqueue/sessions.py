@@ -1,0 +1,107 @@
+"""A user's SQLAlchemy session or connection, of any of the six kinds, behind one face."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeVar
+
+from sqlalchemy import AdaptedConnection, Connection, Engine
+from sqlalchemy.exc import UnboundExecutionError
+from sqlalchemy.ext.asyncio import AsyncConnection, AsyncSession, async_scoped_session
+from sqlalchemy.ext.horizontal_shard import ShardedSession
+from sqlalchemy.orm import Session, scoped_session
+
+from jobkit_core.concurrency.threads import Loops, blocking, running_loop
+from jobkit_core.model.errors import ConfigurationError, InvalidJob
+from jobkit_core.stores.contract import Joined, Store
+from jobkit_core.stores.sql import sqlite_sessions
+
+T = TypeVar("T")
+SyncSide = Session | Connection
+
+
+class UserSession:
+    def __init__(self, given: object) -> None:
+        # A scope is the caller's thread, task or app context, so it must be resolved here and now.
+        session = given() if isinstance(given, scoped_session | async_scoped_session) else given
+        if not isinstance(session, Session | Connection | AsyncSession | AsyncConnection):
+            raise InvalidJob(
+                f"session must be a SQLAlchemy Session or Connection, sync or async, not {type(given).__name__}."
+            )
+        self.session = session
+        self.sync = _sync_side(session)
+
+    @property
+    def is_async(self) -> bool:
+        return not isinstance(self.session, SyncSide)
+
+    async def run(self, work: Callable[[SyncSide], T], on_loop: bool, loops: Loops) -> T:
+        if isinstance(self.session, SyncSide):
+            return await blocking(on_loop, work, self.session)
+        running = self.session.run_sync(work)
+        return await running if on_loop else loops.run(running)
+
+
+def _sync_side(session: SyncSide | AsyncSession | AsyncConnection) -> SyncSide:
+    if isinstance(session, AsyncSession):
+        return session.sync_session
+    if not isinstance(session, AsyncConnection):
+        return session
+    if session.sync_connection is None:
+        raise InvalidJob("The AsyncConnection is not open. Await engine.connect(), or use it in async with.")
+    return session.sync_connection
+
+
+def off_the_loop(dbapi_connection: object, work: Callable[[], T]) -> T:
+    """For blocking work under an async session, whose sync side runs on the event loop."""
+    if isinstance(dbapi_connection, AdaptedConnection) and running_loop():
+        return dbapi_connection.run_async(lambda _: blocking(True, work))
+    return work()
+
+
+def bind_of(session: SyncSide) -> Engine | Connection:
+    """Where the session sends a statement that names no model."""
+    if isinstance(session, Connection):
+        return session
+    if not isinstance(session, ShardedSession):
+        with suppress(UnboundExecutionError):
+            return session.get_bind()
+    raise ConfigurationError(
+        "The session has no default bind, so JobKit cannot tell which database to join. Build it with bind= too, "
+        'or pass its connection: session.connection(bind_arguments={"mapper": Model}).'
+    )
+
+
+def connection_of(session: SyncSide) -> Connection:
+    """The connection that carries the session's transaction, which has begun once this returns."""
+    if isinstance(session, Session):
+        return session.connection(bind_arguments={"bind": bind_of(session)})
+    if not session.in_transaction():
+        session.begin()  # as its first statement would, and an app may send its own BEGIN from there
+    return session
+
+
+def join(store: Store, connection: Connection) -> Joined | None:
+    """The store inside the connection's transaction, if that is in its database."""
+    if (joined := store.join(connection)) and _commits_each_statement(connection):
+        raise ConfigurationError(
+            "The session is in autocommit mode, so it has no transaction to join. Give its engine another "
+            "isolation_level than AUTOCOMMIT, and turn on no autocommit in its URL or connect_args."
+        )
+    return joined
+
+
+def _commits_each_statement(connection: Connection) -> bool:
+    if connection.dialect.name == "sqlite":
+        return sqlite_sessions.commits_each_statement(connection)
+    pooled = connection.connection
+    try:
+        return connection.dialect.detect_autocommit_setting(pooled.dbapi_connection)  # type: ignore[arg-type]
+    except NotImplementedError:  # pymssql has the second name, and most other drivers the first
+        return any(getattr(pooled.driver_connection, name, None) is True for name in ("autocommit", "autocommit_state"))
+
+
+def elsewhere(store: Store, what: str, other_fix: str) -> ConfigurationError:
+    return ConfigurationError(
+        f"{what} needs the session's database to hold the jobs, but the store is {store.description}. "
+        f"Set JOBKIT_URL to the session's database, or {other_fix}."
+    )

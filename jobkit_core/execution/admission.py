@@ -1,0 +1,142 @@
+"""Whether a claimed job may start. This is where it takes its limits' permits, and frees its unique key."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+
+from jobkit_core.concurrency.group_commit import GroupCommit
+from jobkit_core.execution.attempt import Attempt, Decoded, PutBack
+from jobkit_core.execution.deadlines import Deadlines
+from jobkit_core.hooks.observers import Observers
+from jobkit_core.limits.limiter import Limiter, recheck_delay
+from jobkit_core.limits.permits import Permit, permits_for
+from jobkit_core.model.errors import StoreUnavailable, UnknownField
+from jobkit_core.model.job import ENQUEUED, Job
+from jobkit_core.model.times import SECOND
+from jobkit_core.model.transitions import unserved_delay
+from jobkit_core.updater import Updater
+
+log = logging.getLogger("jobkit")
+
+_LOCKED_DELAY = SECOND // 10
+_LONGEST_UNREADABLE = 3600 * SECOND
+
+
+def decode(attempt: Attempt) -> Decoded:
+    job, job_type = attempt.job, attempt.plan.job_type
+    record = None
+    try:
+        record = job_type.decode(job)
+        return record, permits_for(job_type.options, job, record) if job_type.options.limits else (), None
+    except BaseException as error:  # a validator or a limit's key is the user's code
+        return record, (), error
+
+
+class Admission:
+    def __init__(
+        self,
+        now: Callable[[], int],
+        limiter: Limiter,
+        updater: Updater,
+        observers: Observers,
+        deadlines: Deadlines,
+        is_stopping: Callable[[], bool],
+    ) -> None:
+        self._now = now
+        self._limiter = limiter
+        self._starts = GroupCommit(partial(_store_starts, updater))
+        self._observers = observers
+        self._deadlines = deadlines
+        self._is_stopping = is_stopping
+        self._unreadable_names: set[str] = set()
+        self.ignores_rates = False
+
+    def reserve(self, claimed: list[Attempt]) -> None:
+        """Asks for a whole claim's permits in one write. Each job is still admitted when its turn comes."""
+        limited = [each for each in claimed if each.plan.job_type.options.limits] if len(claimed) > 1 else []
+        for attempt in limited:
+            attempt.decoded = decode(attempt)
+            attempt.permits = attempt.decoded[1]
+        if wanted := [permit for attempt in limited for permit in attempt.permits]:
+            with suppress(Exception):  # `admit` will meet the same fault, and deal with it
+                self._limiter.expect(wanted)
+
+    async def admit(
+        self, attempt: Attempt, permits: Sequence[Permit], error: BaseException | None, on_loop: bool
+    ) -> PutBack | None:
+        """Starts the attempt, or says how to put it back. One that could not be decoded starts only to fail."""
+        job, job_type = attempt.job, attempt.plan.job_type
+        if time.monotonic() > attempt.start_by or attempt.stop_reason or self._is_stopping():
+            return PutBack(job.run_at)
+        if error:
+            if isinstance(error, UnknownField) and (put_back := self._leave_for_newer_code(job, error)):
+                return put_back
+        elif (permits or job.unique_key or job.notes) and (put_back := await self._take(attempt, permits, on_loop)):
+            self.release(attempt)
+            return put_back
+        attempt.started_at = self._now()
+        if self._observers.watch_start_of(job_type):
+            await self._observers.moved(ENQUEUED, attempt.job, on_loop)
+        if job_type.options.timeout and not (error or attempt.plan.isolated):
+            try:
+                self._deadlines.watch(attempt)
+            except RuntimeError:
+                log.exception("Job %s goes back to its queue, as no thread could watch its timeout", job.id)
+                return self.postpone()
+        if job_type.options.log_events and log.isEnabledFor(logging.DEBUG):
+            log.debug("Job %s %s started attempt %d", job.name, job.id, job.attempts + 1)
+        return None
+
+    def release(self, attempt: Attempt) -> None:
+        self._limiter.release(attempt.permits)
+
+    def postpone(self) -> PutBack:
+        """For an attempt that this process lacks the means to run. The delay keeps it from coming straight back."""
+        return PutBack(self._now(), SECOND)
+
+    async def _take(self, attempt: Attempt, permits: Sequence[Permit], on_loop: bool) -> PutBack | None:
+        job = attempt.job
+        wanted = attempt.permits = [each for each in permits if not (self.ignores_rates and each.window)]
+        try:
+            if full := await self._limiter.acquire(wanted, on_loop):
+                full.awaited, now = True, self._now()
+                return PutBack(now, recheck_delay(job, now), full.key)
+            if job.unique_key or job.read_notes().get("crashes"):
+                if not (started := await self._starts.ask(job, on_loop)):
+                    # A transaction that matched its key may have locked it. The job must see what that commits.
+                    return PutBack(self._now(), _LOCKED_DELAY)
+                attempt.job = started
+        except StoreUnavailable as error:
+            log.warning("Job %s could not be started, and goes back to its queue: %s", job.id, error)
+            return PutBack(job.run_at)
+        for each in wanted:
+            each.used = not each.lapsed
+        return None
+
+    def _leave_for_newer_code(self, job: Job, error: UnknownField) -> PutBack | None:
+        now = self._now()
+        since = job.read_notes().get("unreadable_since") or now
+        if now - since >= _LONGEST_UNREADABLE:
+            return None
+        if job.name not in self._unreadable_names:
+            self._unreadable_names.add(job.name)
+            log.warning("Job %s waits up to an hour for a worker that can read it: %s", job.id, error)
+        return PutBack(now, unserved_delay(since, now), notes={"unreadable_since": since})
+
+
+def _store_starts(updater: Updater, claimed: list[Job]) -> list[Job | None]:
+    """Frees each job's unique key, and marks a crash suspect as started. `None` is a job that must not start."""
+    by_id = {job.id: job for job in claimed}
+
+    def start(job: Job) -> Job | None:
+        notes = job.read_notes()
+        if job.token != by_id[job.id].token or notes.get("cancel"):
+            return None
+        started = job.noted(started=bool(notes.get("crashes")))
+        started.unique_key = None
+        return started
+
+    stored = {(job.id, job.token): job for job in updater.apply(by_id.values(), start, wait=False)}
+    return [stored.get((job.id, job.token)) for job in claimed]

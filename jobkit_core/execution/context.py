@@ -1,0 +1,132 @@
+"""The `JobContext` that a handler gets."""
+
+import asyncio
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from pydantic_core import from_json
+
+from jobkit_core.api.handler import JobContext
+from jobkit_core.api.managers import AsyncJobManager, SessionLike
+from jobkit_core.execution.attempt import Attempt, Stop
+from jobkit_core.managers import AsyncStoreManager, StoreManager
+from jobkit_core.model.errors import ConfigurationError, InvalidJob, JobCancelled
+from jobkit_core.model.job import Job
+from jobkit_core.model.text import shortened
+from jobkit_core.model.times import to_datetime
+from jobkit_core.serialization.json_values import exact_json
+from jobkit_core.stores.contract import Store
+from jobkit_core.updater import Updater
+
+MAX_PROGRESS_MESSAGE = 1000
+
+
+class ContextServices(NamedTuple):
+    store: Store
+    updater: Updater
+    jobs: StoreManager
+
+
+class AttemptContext(JobContext):
+    __slots__ = ("current", "services")
+
+    def __init__(self, attempt: Attempt, services: ContextServices) -> None:
+        self.current = attempt
+        self.services = services
+
+    @property
+    def id(self) -> str:
+        return self.current.job.id
+
+    @property
+    def name(self) -> str:
+        return self.current.job.name
+
+    @property
+    def attempt(self) -> int:
+        return self.current.job.attempts + 1
+
+    @property
+    def snoozes(self) -> int:
+        return self.current.job.read_notes().get("snoozes", 0)
+
+    @property
+    def queue(self) -> str:
+        return self.current.job.queue
+
+    @property
+    def tenant(self) -> str | None:
+        return self.current.job.tenant
+
+    @property
+    def correlation_id(self) -> str | None:
+        return self.current.job.correlation_id
+
+    @property
+    def headers(self) -> dict[str, Any]:
+        return self.current.job.read_headers()
+
+    @property
+    def scheduled_for(self) -> datetime:
+        job = self.current.job
+        return to_datetime(job.read_notes().get("scheduled_for", job.created_at))
+
+    @property
+    def parent_ids(self) -> list[str]:
+        return self.current.job.parent_ids
+
+    @property
+    def jobs(self) -> StoreManager:
+        return self.services.jobs.in_job(self.tenant, self.correlation_id)
+
+    @property
+    def async_jobs(self) -> AsyncJobManager:
+        return AsyncStoreManager(self.jobs)
+
+    @property
+    def cancelled(self) -> bool:
+        if self.current.stop_reason is None:
+            return False
+        self.current.saw_stop = True
+        return True
+
+    def raise_if_cancelled(self) -> None:
+        if self.cancelled and (reason := self.current.stop_reason):
+            raise JobCancelled(reason.value)
+
+    def progress(self, percent: float, message: str | None = None) -> None:
+        if isinstance(percent, bool) or not hasattr(percent, "__float__") or percent != percent:
+            raise InvalidJob(f"progress takes a number from 0 to 100, not {percent!r}.")
+        # Clamped, since rounding in a handler's own sum must not fail its job.
+        share = min(100.0, max(0.0, float(percent)))
+        text = None if message is None else shortened(str(message), MAX_PROGRESS_MESSAGE)
+        self.current.report({"progress": (share, text)})
+
+    @property
+    def checkpoint(self) -> Any:
+        return from_json(self.current.job.read_notes().get("checkpoint") or "null")
+
+    def save_checkpoint(self, value: Any) -> None:
+        attempt, text = self.current, exact_json(value, "The checkpoint")
+        if attempt.row_is_frozen:
+            raise ConfigurationError(
+                "A checkpoint changes the job's row, which would make the commit of complete_in fail above "
+                "READ COMMITTED. Save no checkpoint in this job, or give its session READ COMMITTED."
+            )
+
+        def save(job: Job) -> Job | None:
+            return job.noted(checkpoint=text, interruptions=0) if attempt.owns(job) else None
+
+        if not (saved := self.services.updater.apply([attempt.job], save)):
+            attempt.stop(Stop.LOST)
+            attempt.saw_stop = True
+            raise JobCancelled(Stop.LOST.value)
+        attempt.job = saved[0]
+
+    async def async_save_checkpoint(self, value: Any) -> None:
+        await asyncio.to_thread(self.save_checkpoint, value)
+
+    def complete_in(self, session: SessionLike) -> None:
+        from jobkit_core.execution.complete_in import enlist  # SQLAlchemy's ORM loads only where it is used
+
+        enlist(self.current, session, self.services.store)

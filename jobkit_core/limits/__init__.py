@@ -1,0 +1,1 @@
+"""Concurrency and rate limits across workers. `execution/admission.py` asks here before a job starts."""

@@ -1,0 +1,1 @@
+"""What every worker does beside running jobs. Each step is bounded and may be repeated, so none needs a leader."""

@@ -1,0 +1,88 @@
+"""What happens when a worker dies: its jobs go back to their queues. `transitions.rescue` counts their crashes."""
+
+import logging
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+
+from pydantic_core import from_json
+
+from jobkit_core.execution.retries import after_failure
+from jobkit_core.maintenance.dead_workers import DeadWorkerDetector
+from jobkit_core.model import transitions
+from jobkit_core.model.errors import JobTimeout
+from jobkit_core.model.failure import ErrorInfo
+from jobkit_core.model.job import FAILED, FINISHED, PROCESSING, Job
+from jobkit_core.registry import Registry
+from jobkit_core.stores.contract import Store, pages
+from jobkit_core.stores.query import Query
+from jobkit_core.updater import Updater
+from jobkit_core.worker_registry import HEARTBEAT, PROFILE, Heartbeat, WorkerRegistry
+from jobkit_core.workflows.settling import Workflows
+
+log = logging.getLogger("jobkit")
+
+
+class Rescuer:
+    def __init__(
+        self, store: Store, registry: Registry, workers: WorkerRegistry, updater: Updater, workflows: Workflows
+    ) -> None:
+        self._store = store
+        self._registry = registry
+        self._workers = workers
+        self._updater = updater
+        self._workflows = workflows
+        self._detector = DeadWorkerDetector(store)
+
+    def rescue_dead_workers(self, healthy_for: float) -> None:
+        """`healthy_for` is how long the caller's own heartbeats have succeeded, in seconds."""
+        store, asked_at = self._store, time.monotonic()
+        entries = store.read(HEARTBEAT)
+        dead = self._detector.silent_for_a_lease(entries, asked_at, healthy_for)
+        dead -= store.swap([replace(entry, value=None) for entry in entries if entry.key in dead])
+        for owner in dead:
+            self._workers.remove(PROFILE, owner)
+        # Jobs are found by their owner's lack of a heartbeat, so those of a rescuer that died half-way are too.
+        alive = tuple(entry.key for entry in entries if entry.key not in dead)
+        for jobs in pages(store, Query(states=(PROCESSING,), not_owners=alive)):
+            owners = {str(job.owner) for job in jobs}
+            for owner in owners - {entry.key for entry in store.read(HEARTBEAT, owners)}:  # some joined meanwhile
+                self._rescue([job for job in jobs if job.owner == owner], not self._detector.was_stopping(owner))
+
+    def dismiss(self, owner: str, *, crashed: bool) -> None:
+        """For a worker that is known to run nothing any more: takes back its jobs, and unregisters it."""
+        if crashed:
+            crashed = not any(Heartbeat.of(entry).stopping for entry in self._store.read(HEARTBEAT, [owner]))
+        for jobs in pages(self._store, Query(states=(PROCESSING,), owner=owner)):
+            self._rescue(jobs, crashed)
+        for kind in (PROFILE, HEARTBEAT):
+            self._workers.remove(kind, owner)
+
+    def _rescue(self, jobs: Sequence[Job], crashed: bool) -> None:
+        now, before = self._store.now(), {job.id: job for job in jobs}
+        running = [job.id for job in jobs if job.read_notes().get("started")]
+
+        def take_back(job: Job) -> Job | None:
+            if job.token != before[job.id].token:
+                return None
+            return self._timed_out(job, now) or transitions.rescue(job, now, crashed=crashed, running=running)
+
+        if rescued := self._updater.apply(jobs, take_back):
+            log.warning("Rescued %d jobs from %s", len(rescued), jobs[0].owner)
+        for job in rescued:
+            if job.state == FAILED:
+                self._updater.apply(self._store.get(job.read_notes().get("crashed_with") or ()), transitions.acquit)
+            if job.error and (job.state == FAILED or job.attempts > before[job.id].attempts):
+                # Its own process could not log this, and error trackers listen to the log.
+                level = logging.ERROR if job.state in FINISHED else logging.WARNING
+                error = ErrorInfo(**from_json(job.error))
+                log.log(level, "Job %s %s failed with %s: %s", job.name, job.id, error.type, error.message)
+        self._workflows.settle(rescued)
+
+    def _timed_out(self, job: Job, now: int) -> Job | None:
+        """An overdue attempt has failed however its process ended, or a job that always hangs would run for ever."""
+        job_type = self._registry.by_name.get(job.name)
+        if not (job_type and job.read_notes().get("overdue")):
+            return None
+        error = JobTimeout("The attempt ran past its timeout, and had not returned when its process ended.")
+        return transitions.conclude(job, job.started_at or now, after_failure(job, job_type.options, error, now))

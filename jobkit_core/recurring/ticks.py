@@ -1,0 +1,113 @@
+"""A stored schedule, and the pure rule for what a due one does next."""
+
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import NamedTuple
+
+from pydantic_core import from_json, to_json
+
+from jobkit_core.api.recurring import tick_after
+from jobkit_core.model.ids import derived_id, digest
+from jobkit_core.model.job import FINISHED, Job
+from jobkit_core.model.times import SECOND
+from jobkit_core.stores.contract import Entry
+
+KIND = "schedule"
+
+_LATE_IS_MISSED = 60 * SECOND
+_MOST_CAUGHT_UP = 100  # in one step
+_tick_after = lru_cache(1024)(tick_after)  # schedules that are due together mostly share their timing
+
+
+def schedule_key(tenant: str | None, schedule_id: str) -> str:
+    return digest(tenant, schedule_id)
+
+
+@dataclass(slots=True)
+class Schedule:
+    key: str
+    id: str
+    tenant: str | None
+    name: str
+    args: str
+    payload: str | None
+    queue: str | None
+    cron: str | None
+    every: float | None
+    timezone: str
+    misfire: str
+    overlap: bool
+    declared: bool
+    next_run_at: int = 0
+    paused: bool = False
+    last_tick: int | None = None  # fired or not
+    last_run_at: int | None = None
+    last_job_id: str | None = None
+    record_queue: str = "default"  # for a kit that does not know the record
+    record_priority: int = 0
+
+    @classmethod
+    def of(cls, entry: Entry) -> "Schedule":
+        return cls(**from_json(entry.value or ""))
+
+    def entry(self, version: int) -> Entry:
+        return Entry(KIND, self.key, to_json(self).decode(), None if self.paused else self.next_run_at, version)
+
+    def after(self, instant: int) -> int:
+        return _tick_after(self.cron, self.every, self.timezone, instant)
+
+    def job_id(self, tick: int) -> str:
+        return derived_id(tick, self.key)
+
+    def previous_ids(self) -> list[str]:
+        """A worker may have stored the last tick's job and then died, or lost the swap to one that skipped."""
+        ids = [self.last_job_id] if self.last_job_id else []
+        if self.last_tick and self.last_tick > (self.last_run_at or 0):
+            ids.insert(0, self.job_id(self.last_tick))
+        return ids
+
+
+class Step(NamedTuple):
+    ticks: list[int]
+    next_run_at: int
+
+
+def is_busy(schedule: Schedule, previous: Job | None) -> bool:
+    return previous is not None and previous.state not in FINISHED and not schedule.overlap
+
+
+def step(schedule: Schedule, previous: Job | None, now: int, running_since: int) -> Step:
+    tick = schedule.next_run_at
+    busy = is_busy(schedule, previous)
+    paced = schedule.every is not None and not schedule.overlap
+    if paced and previous:
+        rested = schedule.after(now if busy else previous.finished_at or now)
+        if rested > now:
+            return Step([], rested)
+    missed_before = max(running_since - SECOND, now - _LATE_IS_MISSED)
+    missed = tick < missed_before
+    if missed and schedule.misfire == "skip":
+        return Step([], schedule.after(now if schedule.every else missed_before))
+    following = schedule.after(tick)
+    if schedule.misfire == "all" and not paced and (missed or following <= now):
+        ticks = [tick]
+        while following <= now and len(ticks) < _MOST_CAUGHT_UP:
+            ticks.append(following)
+            following = schedule.after(following)
+        return Step(ticks, following)
+    return Step([] if busy else [tick], following if following > now else schedule.after(now))
+
+
+def updated(old: Schedule | None, new: Schedule, now: int) -> Schedule:
+    """A new job_type keeps the old one's pause and past, and its next tick if the timing is the same."""
+    if old is None:
+        return replace(new, next_run_at=new.after(now))
+    same_timing = (old.cron, old.every, old.timezone) == (new.cron, new.every, new.timezone)
+    return replace(
+        new,
+        next_run_at=old.next_run_at if same_timing else new.after(now),
+        paused=old.paused,
+        last_tick=old.last_tick,
+        last_run_at=old.last_run_at,
+        last_job_id=old.last_job_id,
+    )

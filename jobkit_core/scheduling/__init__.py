@@ -1,1 +1,0 @@
-"""When jobs may run: continuations, batches, limits, schedules and retention."""

@@ -1,0 +1,1 @@
+"""Records, results and headers to stored text and back."""

@@ -1,0 +1,149 @@
+"""Connections between two uses: how many stay open, and for how long they are trusted.
+
+A driver's own pool costs as much as the round trip of a small write, and never shrinks.
+"""
+
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from jobkit_core.concurrency.forks import notice_fork, reset_after_fork
+from jobkit_core.concurrency.threads import start_thread
+from jobkit_core.stores.retries import hurried
+
+C = TypeVar("C")
+
+LONGEST_WAIT = 0.05
+SWEEP_EVERY = 4.0
+_TRUSTED_FOR = 1.0
+_LIFETIME = 300.0  # then the host is looked up again, in case its name has moved and the old server still answers
+_MOST_IDLE = 8
+# The load is the callers' seconds in the pool, less this share of all time.
+_QUIET_SHARE = 0.25
+_QUIET_LOAD, _MOST_LOAD = 0.1, 1.0
+
+
+@dataclass(slots=True, eq=False)
+class _Pooled(Generic[C]):
+    connection: C
+    checked_at: float
+    expires_at: float
+
+
+class ConnectionPool(Generic[C]):
+    """While it is quiet, callers take turns on one connection. Under load, each gets its own at once.
+
+    Nobody waits longer than `LONGEST_WAIT`, so a heartbeat always gets a connection. `check` raises if a connection is
+    no longer of use.
+    """
+
+    def __init__(self, connect: Callable[[], C], check: Callable[[C], object], close: Callable[[C], object]) -> None:
+        self._connect = connect
+        self._check = check
+        self._close = close
+        self._idle: list[_Pooled[C]] = []
+        self._lent: dict[int, _Pooled[C]] = {}
+        self._of_parent: list[_Pooled[C]] = []
+        self.after_fork()
+        reset_after_fork(self)
+
+    def after_fork(self) -> None:
+        self._of_parent += [*self._idle, *self._lent.values()]  # closing one would end the parent's session
+        self._idle, self._lent = [], {}
+        self._lock = threading.Lock()
+        self._returned = threading.Condition(self._lock)
+        self._callers = 0
+        self._load = self._counted_at = 0.0
+        self._is_sweeping = False
+
+    @property
+    def is_quiet(self) -> bool:
+        return self._load < _QUIET_LOAD
+
+    @property
+    def in_use(self) -> int:
+        return len(self._lent)
+
+    def take(self, *, wait: bool = True) -> C:
+        try:
+            with self._lock:
+                self._count(+1)
+                if wait and not self._idle and self.is_quiet:
+                    self._returned.wait_for(lambda: self._idle or self._callers == 1, LONGEST_WAIT)
+                pooled = self._idle.pop() if self._idle else None
+            pooled = self._usable(pooled)
+        except BaseException:
+            with self._lock:
+                self._count(-1)
+            raise
+        with self._lock:
+            self._lent[id(pooled.connection)] = pooled
+        return pooled.connection
+
+    def put(self, connection: C, *, keep: bool = True) -> None:
+        with self._lock:
+            if not (pooled := self._lent.pop(id(connection), None)):
+                return  # it is the parent's
+            now = self._count(-1)
+            if self._callers:
+                self._returned.notify()
+            if keep and now < pooled.expires_at and len(self._idle) < _MOST_IDLE:
+                self._idle.append(pooled)
+                if len(self._idle) > 1 and not self._is_sweeping:
+                    with suppress(RuntimeError):  # no thread could start, and the next caller tries again
+                        start_thread("connections", self._sweep)
+                        self._is_sweeping = True
+                return
+        self._close(connection)
+
+    def close(self) -> None:
+        """Those in use are closed when they come back. The pool can be used again."""
+        notice_fork()
+        with self._lock:
+            idle, self._idle = self._idle, []
+            for pooled in self._lent.values():
+                pooled.expires_at = 0
+        for pooled in idle:
+            self._close(pooled.connection)
+
+    def _usable(self, pooled: _Pooled[C] | None) -> _Pooled[C]:
+        now = time.monotonic()
+        if pooled and now >= pooled.expires_at:
+            self._close(pooled.connection)
+        elif pooled:
+            if now - pooled.checked_at > _TRUSTED_FOR:
+                try:
+                    with hurried():
+                        self._check(pooled.connection)
+                except BaseException:
+                    self._close(pooled.connection)
+                    self.close()  # what broke this one, such as a NAT or a failover, has likely broken the others too
+                    raise
+                pooled.checked_at = now
+            return pooled
+        return _Pooled(self._connect(), now, now + _LIFETIME)
+
+    def _count(self, change: int) -> float:
+        now = time.monotonic()
+        load = self._load + (now - self._counted_at) * (self._callers - _QUIET_SHARE)
+        self._load = 0 if load < 0 else load if load < _MOST_LOAD else _MOST_LOAD
+        self._counted_at = now
+        self._callers += change
+        return now
+
+    def _sweep(self) -> None:
+        """Ends when one connection is left, as a process that is yet to fork should have no thread."""
+        goes_on = True
+        while goes_on:
+            time.sleep(SWEEP_EVERY)
+            with self._lock:
+                now = self._count(0)
+                spare = self._idle if self._lent else self._idle[:-1]
+                closing = [each for each in spare if self.is_quiet or now - each.checked_at > 2 * SWEEP_EVERY]
+                self._idle = [each for each in self._idle if each not in closing]
+                goes_on = self._is_sweeping = len(self._idle) + len(self._lent) > 1
+            for pooled in closing:
+                self._close(pooled.connection)

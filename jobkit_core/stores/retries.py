@@ -1,0 +1,95 @@
+"""Repeats a store call through passing faults, for as long as `store_timeout` allows."""
+
+import random
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from enum import Enum
+from typing import TypeVar
+
+from jobkit_core.model.errors import JobKitError, StoreUnavailable
+
+T = TypeVar("T")
+
+_A_DAY = 24 * 3600.0
+_LONGEST_CHECK = 1.0
+_SHORTEST_TRY = 0.01
+
+_checks = threading.local()
+
+
+class Fault(Enum):
+    """The value is the longest pause, in seconds, before the next try."""
+
+    BUSY = 0.002  # a lock or a deadlock: a long pause would lose every race for it
+    AWAY = 0.5
+    REFUSED = 0.0  # trying again would change nothing
+
+
+def time_for_a_check(remaining: float) -> float:
+    """A connection may be dead, and finding that out must leave time for another try."""
+    return min(remaining / 4, _LONGEST_CHECK)
+
+
+@contextmanager
+def hurried() -> Iterator[None]:
+    """Cuts what any `Retrier` allows this thread to `time_for_a_check`."""
+    _checks.under_way = True
+    try:
+        yield
+    finally:
+        _checks.under_way = False
+
+
+class Retrier:
+    """`diagnose` sorts a driver's error and says what to do about it, or returns `None` for any other."""
+
+    def __init__(self, store: str, timeout: float, diagnose: Callable[[Exception], tuple[Fault, str] | None]) -> None:
+        self._store = store
+        self._timeout = timeout
+        self._diagnose = diagnose
+        self._thread = threading.local()
+
+    @property
+    def remaining(self) -> float:
+        """How long this thread's current try may wait for any one reply."""
+        remaining: float = getattr(self._thread, "remaining", self._timeout)
+        return time_for_a_check(remaining) if getattr(_checks, "under_way", False) else remaining
+
+    def spend(self, seconds: float) -> None:
+        """Takes a wait that was in vain off the rest of this try."""
+        self._thread.remaining = max(self.remaining - seconds, _SHORTEST_TRY)
+
+    @contextmanager
+    def unhurried(self) -> Iterator[None]:
+        """For a migration, whose statements take as long as the data needs."""
+        usual, self._thread.remaining = self.remaining, _A_DAY
+        try:
+            yield
+        finally:
+            self._thread.remaining = usual
+
+    def run(self, call: Callable[[], T]) -> T:
+        deadline = time.monotonic() + self._timeout
+        pause, advice = 0.001, ""
+        self._thread.remaining = self._timeout
+        while True:
+            try:
+                return call()
+            except JobKitError:
+                raise
+            except Exception as error:
+                if not (diagnosis := self._diagnose(error)):
+                    raise
+            fault = diagnosis[0]
+            # A try with little time left may only have run out of it, which would hide the cause.
+            if fault is Fault.REFUSED or not advice or self.remaining > self._timeout / 2:
+                advice = diagnosis[1]
+            pause = min(pause * 2, fault.value)
+            remaining = deadline - time.monotonic() - pause
+            if fault is Fault.REFUSED or remaining <= _SHORTEST_TRY:
+                waited = "" if fault is Fault.REFUSED else f" after {self._timeout:g} s"
+                raise StoreUnavailable(f"The store {self._store} is unavailable{waited}: {advice}")
+            self._thread.remaining = remaining
+            time.sleep(pause * random.uniform(0.5, 1))

@@ -1,0 +1,70 @@
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from jobkit_core import Snooze, StoreUnavailable
+from jobkit_core.admin import statistics
+from jobkit_core.admin.statistics import COARSE, DAY, HOUR, StatisticsBuffer, by_name, duration_class, over_time
+from tests.support.kits import Task
+from tests.support.stores import on_memory
+
+
+def ending(seconds=1.0, tenant=None):
+    return tenant, "Task", "succeeded", duration_class(int(seconds * 1e6))
+
+
+def test_workers_that_flush_at_once_lose_no_count(make_kit):
+    store = make_kit().runtime.store
+
+    def work(tenant):
+        tally = StatisticsBuffer(store)
+        for _ in range(5):
+            tally.add([ending(tenant=tenant)] * 2, store.now())
+            tally.flush()
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, ["a", "a", "all", None]))
+    for tenant, attempts in [(None, 40), ("a", 20), ("all", 10)]:
+        assert by_name(store, tenant, 2)["Task"].attempts == attempts
+        assert sum(over_time(store, tenant, COARSE, HOUR, 2).values(), Counter()) == {"succeeded": attempts}
+
+
+@on_memory
+def test_a_worker_stores_its_last_counts_as_it_stops_and_a_snooze_is_none(make_kit):
+    def run(job, ctx):
+        if not ctx.snoozes:
+            raise Snooze(0)
+
+    kit = make_kit(run)
+    kit.jobs.enqueue_many([Task()] * 3)
+    kit.worker().run(burst=True)
+    assert by_name(kit.runtime.store, None, 2)["Task"].endings == {"succeeded": 3}
+
+
+@on_memory
+def test_counts_wait_out_an_outage_and_durations_are_within_a_tenth(make_kit, monkeypatch):
+    def away(entries):
+        raise StoreUnavailable("away")
+
+    store = make_kit().runtime.store
+    tally = StatisticsBuffer(store)
+    tally.add([ending(seconds) for seconds in range(1, 101)], store.now())
+    with monkeypatch.context() as patch, pytest.raises(StoreUnavailable):
+        patch.setattr(store, "swap", away)
+        tally.flush()
+    tally.flush()
+    figures = by_name(store, None, 2)["Task"]
+    assert figures.attempts == 100
+    assert [figures.seconds_at(share) for share in (0.5, 0.95, 1)] == pytest.approx([50, 95, 100], rel=0.1)
+
+
+@on_memory
+def test_entries_expire_by_themselves(make_kit):
+    store = make_kit().runtime.store
+    for age in (9 * DAY, 6 * DAY, 0):
+        tally = StatisticsBuffer(store)
+        tally.add([ending()], store.now() - age)
+        tally.flush()
+    kept = Counter(entry.key.partition(":")[0] for entry in store.read(statistics.KIND))
+    assert kept == {"fine": 1, "names": 1, "coarse": 2}

@@ -7,14 +7,13 @@ from itertools import accumulate
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from jobkit_core.admin.queues import list_queues
 from jobkit_core.api.info import QueueInfo
-from jobkit_core.backend import Backend
 from jobkit_core.model.errors import JobKitError
 from jobkit_core.model.job import AWAITING, FAILED, PROCESSING, SCHEDULED
 from jobkit_core.model.times import to_datetime
 from jobkit_core.prometheus.meter import meter_for
 from jobkit_core.prometheus.totals import BUCKETS, EVENTS, MOST_QUEUES, OTHER, Series, Totals, read_totals
+from jobkit_core.runtime import Runtime
 from jobkit_core.stores.query import Query
 
 log = logging.getLogger("jobkit")
@@ -24,8 +23,8 @@ _UP = UP, "Whether the store answered this scrape."
 
 
 class StoreCollector(Collector):
-    def __init__(self, backend: Callable[[], Backend]) -> None:
-        self._backend = backend
+    def __init__(self, runtime: Callable[[], Runtime]) -> None:
+        self._runtime = runtime
 
     def describe(self) -> list[Metric]:
         """Without this, registering would scrape, and so connect."""
@@ -34,10 +33,10 @@ class StoreCollector(Collector):
     def collect(self) -> list[Metric]:
         """An outage must not cost the app its own metrics, so it shows as a value."""
         try:
-            backend = self._backend()
-            meter_for(backend.store).flush()
-            totals, _ = read_totals(backend.store)
-            metrics = [*_of_totals(totals), *_of_queues(backend, totals), *_of_jobs_and_workers(backend)]
+            runtime = self._runtime()
+            meter_for(runtime.store).flush()
+            totals, _ = read_totals(runtime.store)
+            metrics = [*_of_totals(totals), *_of_queues(runtime, totals), *_of_jobs_and_workers(runtime)]
         except JobKitError as error:
             log.warning("The metrics could not be read: %s", error)
             return [GaugeMetricFamily(*_UP, value=0)]
@@ -64,13 +63,13 @@ def _histogram(name: str, meaning: str, label: str, series: Series) -> Metric:
     return histogram
 
 
-def _of_queues(backend: Backend, totals: Totals) -> Iterator[Metric]:
+def _of_queues(runtime: Runtime, totals: Totals) -> Iterator[Metric]:
     # A queue that has run empty keeps its series, at zero.
     labelled: dict[str, list[QueueInfo]] = {name: [] for name in totals.waits}
-    for queue in list_queues(backend, None):
+    for queue in runtime.jobs.queues():
         has_room = queue.name in labelled or len(labelled) < MOST_QUEUES
         labelled.setdefault(queue.name if has_room else OTHER, []).append(queue)
-    now = to_datetime(backend.store.now())
+    now = to_datetime(runtime.store.now())
     depth = GaugeMetricFamily("jobkit_queue_depth", "Jobs that are due and wait for a worker.", labels=["queue"])
     age = GaugeMetricFamily("jobkit_queue_oldest_age_seconds", "How long the oldest has waited.", labels=["queue"])
     paused = GaugeMetricFamily("jobkit_queue_paused", "Whether the queue is paused.", labels=["queue"])
@@ -81,12 +80,12 @@ def _of_queues(backend: Backend, totals: Totals) -> Iterator[Metric]:
     yield from (depth, age, paused)
 
 
-def _of_jobs_and_workers(backend: Backend) -> Iterator[Metric]:
+def _of_jobs_and_workers(runtime: Runtime) -> Iterator[Metric]:
     jobs = GaugeMetricFamily("jobkit_jobs", "Stored jobs.", labels=["state"])
     for state in (SCHEDULED, AWAITING, PROCESSING, FAILED):
-        jobs.add_metric([state], backend.store.count(Query(states=(state,))))
+        jobs.add_metric([state], runtime.store.count(Query(states=(state,))))
     yield jobs
-    live = backend.workers.live()
+    live = runtime.workers.live()
     yield GaugeMetricFamily("jobkit_workers", "Workers whose lease holds.", len(live))
     slots = sum(member.profile.concurrency for member in live)
     yield GaugeMetricFamily("jobkit_worker_slots", "How many jobs they can run at once.", slots)

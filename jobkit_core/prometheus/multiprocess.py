@@ -68,8 +68,8 @@ class Copier:
         return True
 
     def _copy(self) -> None:
-        backend = self._kit.runtime
-        metrics = StoreCollector(lambda: backend).collect()
+        runtime = self._kit.runtime
+        metrics = StoreCollector(lambda: runtime).collect()
         values = {}
         for metric in metrics:
             for name, labels, value, *_ in metric.samples:

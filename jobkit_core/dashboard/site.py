@@ -86,5 +86,5 @@ def _access(verdict: object) -> Access:
 
 
 def _protected(response: Response, caching: str = "no-store") -> Response:
-    response.headers += [*_PROTECTIONS, ("Cache-Actions", caching)]
+    response.headers += [*_PROTECTIONS, ("Cache-Control", caching)]
     return response

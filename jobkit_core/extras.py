@@ -1,4 +1,4 @@
-"""Tells which extra brings a package that is missing."""
+"""Says which extra to install when an optional package is missing."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def needing_extra(extra: str, *packages: str) -> Iterator[None]:
-    """Goes around the imports of `packages`."""
+    """Wrap the imports of `packages` in this."""
     try:
         yield
     except ModuleNotFoundError as error:

@@ -1,15 +1,16 @@
-"""The job types that a kit knows. Stored names resolve here and nowhere else."""
+"""The job types that a kit knows. A stored name is only ever looked up here, and never imported."""
 
 import inspect
 import pkgutil
 import string
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
+from itertools import product
 from types import ModuleType
 from typing import Any, TypeVar, get_args, get_origin
 
-from jobkit_core.api.filters import FilterSpec, check_filter, check_order
+from jobkit_core.api.filters import FilterSpec, check_filter, order_of
 from jobkit_core.api.handler import Handler
 from jobkit_core.api.info import JobInfo, Progress, job_info
 from jobkit_core.api.options import JobOptions, check_defaults, options_of
@@ -51,7 +52,7 @@ class Registry:
     def __init__(
         self, filters: Iterable[FilterSpec], defaults: Mapping[str, Any], serializer: Serializer | None
     ) -> None:
-        self.filters = tuple(sorted(map(check_filter, filters), key=check_order))
+        self.filters = tuple(sorted(map(check_filter, filters), key=order_of))
         self._defaults = check_defaults(defaults)
         self._serializer = serializer
         self._by_type: dict[type, JobType] = {}
@@ -92,7 +93,7 @@ class Registry:
         if record_type in self._by_type:
             return self._by_type[record_type]
         options = options_of(record_type, self._defaults)
-        filters = tuple(sorted((*self.filters, *options.filters), key=check_order))
+        filters = tuple(sorted((*self.filters, *options.filters), key=order_of))
         self.has_filters = self.has_filters or bool(filters)
         job_type = JobType(record_type, options, Codec(record_type, self._serializer), filters)
         _check_display_name(job_type)
@@ -109,14 +110,13 @@ class Registry:
         return job_type
 
     def add_handler(self, handler: HandlerClass) -> None:
-        record_type = _record_type(handler)
-        if record_type is None:
+        if (record_type := _record_type(handler)) is None:
             raise ConfigurationError(
                 f"{handler!r} is not a handler. Write class MyHandler(Handler[MyRecord]), and pass the class."
             )
         _check_handle(handler)
         job_type = self.add_record(record_type)
-        if job_type.handler not in (None, handler):
+        if job_type.handler and job_type.handler is not handler:
             raise ConfigurationError(
                 f"{record_type.__name__} has two handlers, {_full_name(job_type.handler)} and "
                 f"{_full_name(handler)}. Keep one, or give each its own record."
@@ -124,15 +124,14 @@ class Registry:
         job_type.handler = handler
 
     def _check_shared_limits(self, job_type: JobType) -> None:
-        for limit in job_type.options.limits:
-            for other in self._by_type.values() if limit.name else ():
-                for twin in other.options.limits:
-                    same = (twin.n, getattr(twin, "per", None)) == (limit.n, getattr(limit, "per", None))
-                    if twin.name == limit.name and type(twin) is type(limit) and not same:
-                        raise ConfigurationError(
-                            f"{job_type.options.name} and {other.options.name} share the limit "
-                            f"{limit.name!r} but give it different numbers. Define it once and use it in both."
-                        )
+        for other in self._by_type.values():
+            for ours, theirs in product(job_type.options.limits, other.options.limits):
+                is_shared = ours.name and ours.name == theirs.name and type(ours) is type(theirs)
+                if is_shared and replace(ours, key=None) != replace(theirs, key=None):
+                    raise ConfigurationError(
+                        f"{job_type.options.name} and {other.options.name} share the limit "
+                        f"{ours.name!r} but give it different numbers. Define it once and use it in both."
+                    )
 
 
 def handlers_in(source: HandlerClass | ModuleType) -> Iterator[HandlerClass]:
@@ -154,9 +153,7 @@ def handlers_in(source: HandlerClass | ModuleType) -> Iterator[HandlerClass]:
 
 
 def _record_type(handler: object) -> type | None:
-    if not (isinstance(handler, type) and issubclass(handler, Handler)):
-        return None
-    record = _type_argument(handler)
+    record = _type_argument(handler) if isinstance(handler, type) and issubclass(handler, Handler) else None
     return record if isinstance(record, type) and record is not Any else None
 
 
@@ -200,5 +197,5 @@ def _check_display_name(job_type: JobType) -> None:
         )
 
 
-def _full_name(cls: type | None) -> str:
-    return f"{cls.__module__}.{cls.__qualname__}" if cls else ""
+def _full_name(cls: type) -> str:
+    return f"{cls.__module__}.{cls.__qualname__}"

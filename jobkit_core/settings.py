@@ -1,52 +1,127 @@
-"""Settings: from a keyword, else the host's config, else the environment."""
+"""Settings: from a keyword, else the host's config, else the environment.
+
+Each function that reads a value raises `ValueError` with a sentence about "it". `checked` adds the setting's name.
+"""
 
 import difflib
+import json
 import logging
 import os
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
+from datetime import timedelta
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
 
 from jobkit_core.model.errors import ConfigurationError
-from jobkit_core.model.setting_values import duration, json_value, queues, retention, unquoted
-from jobkit_core.model.text import label
+from jobkit_core.model.text import label, queue_name
+from jobkit_core.model.times import seconds
 
 log = logging.getLogger("jobkit")
 
 PREFIX = "JOBKIT_"
 LONGEST_NAMESPACE = 40
-_OTHER_NAMES_FOR_URL = {
-    "uri",
-    "dsn",
-    "store",
-    "store_url",
-    "db_url",
-    "broker_url",
-    "database_url",
-    "database_uri",
-}
+_OTHER_NAMES_FOR_URL = {"uri", "dsn", "store", "store_url", "db_url", "broker_url", "database_url", "database_uri"}
 _NOT_SETTINGS = {"app"}  # read by the command line
+_UNITS = {
+    "ms": 0.001,
+    **dict.fromkeys(("", "s", "sec", "secs", "second", "seconds"), 1),
+    **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60),
+    **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600),
+    **dict.fromkeys(("d", "day", "days"), 24 * 3600),
+    **dict.fromkeys(("w", "week", "weeks"), 7 * 24 * 3600),
+}
+_WITH_UNIT = re.compile(r"(.*[\d.])\s*([a-z]*)")
+_ISO_OR_CLOCK = re.compile(r"P.+|.*\d:\d\d:\d\d.*")  # 1:30 could be hours or minutes
+_WEIGHTED = re.compile(r"(.+?)\s*[:=]\s*[\d.]+")
+_QUEUE_FORMS = 'a,b or as JSON: ["a", "b"] or {"a": 3, "b": 1}'
+
+
+def unquoted(text: str) -> str:
+    """Docker's --env-file and Windows' `set` keep the quotes around a value."""
+    quoted = re.fullmatch(r""""([^"]*)"|'([^']*)'""", text := text.strip())
+    return (quoted[1] or quoted[2] or "").strip() if quoted else text
+
+
+def _json(value: object) -> Any:
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except ValueError as error:
+        raise ValueError(f"it must be JSON, with double quotes around text ({error})") from None
+
+
+def _url(value: Any) -> object:
+    if hasattr(value, "render_as_string"):  # str() of a SQLAlchemy URL hides the password
+        return value.render_as_string(hide_password=False)
+    if isinstance(value, int | bytes | os.PathLike):
+        raise ValueError(f"it must be a URL as text, as in sqlite:///jobs.db, not a {type(value).__name__}")
+    return value.get_secret_value() if hasattr(value, "get_secret_value") else str(value)
+
+
+def _namespace(value: object) -> str:
+    if isinstance(value, str) and re.fullmatch("[A-Za-z][A-Za-z0-9_-]*", value) and len(value) <= LONGEST_NAMESPACE:
+        return value.lower()
+    raise ValueError(f"it must start with a letter, and be at most {LONGEST_NAMESPACE} letters, digits, _ and -")
 
 
 def _worker_name(value: object) -> str:
     return " ".join(label(value, "it", ConfigurationError).split())
 
 
-def _namespace(value: object) -> str:
-    if not (
-        isinstance(value, str) and re.fullmatch("[A-Za-z][A-Za-z0-9_-]*", value) and len(value) <= LONGEST_NAMESPACE
-    ):
-        raise ValueError(f"it must start with a letter, and be at most {LONGEST_NAMESPACE} letters, digits, _ and -")
-    return value.lower()
+def _duration(value: object) -> float:
+    if isinstance(value, str):
+        value = _duration_from_text(value)
+    length = seconds(value, "it", ConfigurationError)
+    if not length and value not in (0, timedelta(0)):
+        raise ValueError("it must not be negative")
+    return length
 
 
-Seconds = Annotated[float, BeforeValidator(duration), Field(gt=0)]
-Retention = Annotated[float | None, BeforeValidator(retention)]
-Queues = Annotated[list[str] | dict[str, float] | None, BeforeValidator(queues)]
+def _duration_from_text(text: str) -> float | timedelta:
+    with suppress(ValueError, KeyError):
+        if _ISO_OR_CLOCK.fullmatch(text):
+            return TypeAdapter(timedelta).validate_python(text)
+        if (parts := _WITH_UNIT.fullmatch(text.lower())) and not text.endswith("M"):  # that could be months
+            return float(parts[1]) * _UNITS[parts[2]]
+    raise ValueError("it must be seconds, or a number with a unit, as in 90, 1.5s, 5m, 12h or 7d")
+
+
+def _retention(value: object) -> float | None:
+    try:
+        return None if str(value).lower() in ("none", "null", "forever", "for ever") else _duration(value)
+    except ValueError as error:
+        raise ValueError(f"{str(error).rstrip('.')}. To keep jobs for ever, set it to forever") from None
+
+
+def _queues(value: Any) -> list[str] | dict[str, Any] | None:
+    if value is None or (isinstance(value, str) and value.strip() == "*"):
+        return None
+    if isinstance(value, str):
+        value = _json(value) if value.startswith(("[", "{")) else _queue_names(value)
+    if not isinstance(value, list | tuple | Mapping) or not value:
+        raise ValueError(f"it must name at least one queue, in order, as in {_QUEUE_FORMS}")
+    if not isinstance(value, Mapping):
+        return list(dict.fromkeys(queue_name(name) for name in value))
+    if not all(type(weight) in (int, float) and 0 < weight < 1e9 for weight in value.values()):
+        raise ValueError("each queue's weight must be a number above zero")
+    return {queue_name(name): weight for name, weight in value.items()}
+
+
+def _queue_names(text: str) -> list[str]:
+    """A misread name would leave its queue unserved, so text that may mean something else is refused."""
+    names = [unquoted(name) for name in text.split(",") if name.strip()]
+    stems = {weighted[1] for name in names if (weighted := _WEIGHTED.fullmatch(name))}
+    if len(stems) > 1 or any(re.search(r"[\s;*=]", name) for name in names):
+        raise ValueError(f"it is unclear which queues are meant. Write them as {_QUEUE_FORMS}")
+    return names
+
+
+Seconds = Annotated[float, BeforeValidator(_duration), Field(gt=0)]
+Retention = Annotated[float | None, BeforeValidator(_retention)]
+Queues = Annotated[list[str] | dict[str, float] | None, BeforeValidator(_queues)]
 Slots = Annotated[int, Field(ge=1, le=10_000)]
-Namespace = Annotated[str, BeforeValidator(_namespace)]
 OnOldFormat = Annotated[Literal["migrate", "error", "drop"], BeforeValidator(lambda value: str(value).lower())]
 
 
@@ -76,17 +151,17 @@ class WorkerSettings(_Checked):
 class Settings(_Checked):
     """Durations are in seconds."""
 
-    url: str = Field("sqlite:///jobkit.db", repr=False)
-    outbox_url: str | None = Field(None, repr=False)
-    namespace: Namespace = "jobkit"
+    url: Annotated[str, BeforeValidator(_url)] = Field("sqlite:///jobkit.db", repr=False)
+    outbox_url: Annotated[str | None, BeforeValidator(_url)] = Field(None, repr=False)
+    namespace: Annotated[str, BeforeValidator(_namespace)] = "jobkit"
     run_workers: bool | None = None  # unset: on, unless the host is under test
     queues: Queues = None
     concurrency: Slots | None = None
-    workers: list[WorkerSettings] = Field([WorkerSettings()], min_length=1)
+    workers: Annotated[list[WorkerSettings], BeforeValidator(_json)] = Field([WorkerSettings()], min_length=1)
     lease: Seconds = 30
     notify: bool = True
     poll_interval: Seconds = 1
-    shutdown_timeout: Annotated[float, BeforeValidator(duration)] = 20
+    shutdown_timeout: Annotated[float, BeforeValidator(_duration)] = 20
     store_timeout: Annotated[Seconds, Field(le=24 * 3600)] = 10  # drivers refuse much more
     keep_succeeded: Retention = 24 * 3600
     keep_failed: Retention = None
@@ -94,20 +169,6 @@ class Settings(_Checked):
     create_schema: bool = True
     on_old_format: OnOldFormat = "migrate"
     backup: bool | Callable[[int], object] = False
-
-    @field_validator("url", "outbox_url", mode="before")
-    @classmethod
-    def _url_text(cls, value: Any) -> object:
-        if hasattr(value, "render_as_string"):  # str() of a SQLAlchemy URL hides the password
-            return value.render_as_string(hide_password=False)
-        if isinstance(value, int | bytes | os.PathLike):
-            raise ValueError(f"it must be a URL as text, as in sqlite:///jobs.db, not a {type(value).__name__}")
-        return value.get_secret_value() if hasattr(value, "get_secret_value") else str(value)
-
-    @field_validator("workers", mode="before")
-    @classmethod
-    def _workers_json(cls, value: object) -> object:
-        return json_value(value) if isinstance(value, str) else value
 
 
 NAMES = [field.alias or name for name, field in Settings.model_fields.items()]

@@ -93,7 +93,7 @@ class Filter:
     """
 
     order: int = 50
-    _built_in = False  # JobKit's own filters stand outside all others
+    _built_in = False  # JobKit's own filters wrap all others
 
     def on_creating(self, event: CreatingEvent) -> None:
         """Runs in the caller's context variables. Raise to refuse the job."""
@@ -110,7 +110,7 @@ class Filter:
         return None
 
     def on_state_changing(self, event: StateChangingEvent) -> None:
-        """Sees the decision of the retry policy. An exception is logged, and the decision stands."""
+        """Sees the decision of the retry policy. An exception is logged, and changes nothing."""
 
     def on_state_changed(self, event: StateChangedEvent) -> None:
         """Runs at most once. An exception is logged and changes nothing."""
@@ -128,25 +128,22 @@ def overrides(spec: FilterSpec, *hooks: str) -> bool:
     return any(getattr(cls, hook) is not getattr(Filter, hook) for hook in hooks)
 
 
-def check_order(spec: FilterSpec) -> int:
-    if type(spec.order) is not int or not 1 <= spec.order <= 100:
-        raise ConfigurationError(f"The order of {spec!r} must be from 1 to 100, not {spec.order!r}.")
+def order_of(spec: FilterSpec) -> int:
     return 0 if spec._built_in else spec.order
 
 
-def check_filter(spec: Any) -> FilterSpec:
+def check_filter(spec: FilterSpec) -> FilterSpec:
     cls = spec if isinstance(spec, type) else type(spec)
     if not issubclass(cls, Filter):
         raise ConfigurationError(f"A filter must be a subclass of Filter or an instance of one, not {spec!r}.")
-    checked: FilterSpec = spec
-    check_order(checked)
+    if type(spec.order) is not int or not 1 <= spec.order <= 100:
+        raise ConfigurationError(f"The order of {spec!r} must be from 1 to 100, not {spec.order!r}.")
     for hook in _SYNC_HOOKS:
         if inspect.iscoroutinefunction(getattr(cls, hook)):
             raise ConfigurationError(
                 f"{cls.__name__}.{hook} must be a plain def. Only on_performing and on_performed may be async."
             )
-    for name in sorted(set(dir(cls)).difference(_HOOKS)):
-        for hook in difflib.get_close_matches(name, _HOOKS, 1, cutoff=0.85) if name.startswith("on") else ():
-            if not overrides(checked, hook):
-                raise ConfigurationError(f"{cls.__name__}.{name} is no hook, and would never run. Rename it to {hook}.")
-    return checked
+    for name in [name for name in dir(cls) if name.startswith("on") and name not in _HOOKS]:
+        if (meant := difflib.get_close_matches(name, _HOOKS, 1, cutoff=0.85)) and not overrides(spec, meant[0]):
+            raise ConfigurationError(f"{cls.__name__}.{name} is no hook, and would never run. Rename it to {meant[0]}.")
+    return spec

@@ -1,6 +1,5 @@
-"""What managers report: read-only views of jobs, queues, workers and schedules."""
+"""Read-only views of jobs, queues, workers and schedules, and how a stored job becomes its view."""
 
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
@@ -64,8 +63,8 @@ class JobInfo:
 class QueueInfo:
     """A queue that has due jobs, is paused, or is named by a worker.
 
-    `depth` counts the jobs that are due, and `oldest_at` is since when the first has been. `workers` are the ids
-    of those that serve it.
+    `depth` counts the jobs that are due, and `oldest_at` is when the oldest became due. `workers` are the ids
+    of the workers that serve it.
     """
 
     name: str
@@ -96,7 +95,7 @@ class WorkerInfo:
 class RecurringInfo:
     """A schedule. `every` is in seconds, and `next_run_at` is `None` while it is paused.
 
-    It is `declared` if it stands in a kit's `recurring=`, and not if `add_recurring` made it.
+    It is `declared` if it comes from a kit's `recurring=`, and not if `add_recurring` made it.
     """
 
     id: str
@@ -116,7 +115,8 @@ class RecurringInfo:
     last_job_id: str | None
 
 
-def job_info(job: Job, display_name: str | None, progress: Progress | None = None) -> JobInfo:
+def job_info(job: Job, template: str | None, progress: Progress | None) -> JobInfo:
+    """`template` is the `display_name` option of the job's type."""
     notes = job.read_notes()
     args = arguments_of(job.args)
     running = job.state == PROCESSING
@@ -128,7 +128,7 @@ def job_info(job: Job, display_name: str | None, progress: Progress | None = Non
     return JobInfo(
         id=job.id,
         name=job.name,
-        display_name=title(display_name, args) or job.name,
+        display_name=_filled(template, args) or job.name,
         state=State(job.state),
         args=args,
         queue=job.queue,
@@ -156,22 +156,20 @@ def arguments_of(text: str) -> dict[str, Any]:
     return args if isinstance(args, dict) else {"root": args}  # a pydantic root model
 
 
-_READINGS: tuple[Callable[[Any], object], ...] = (lambda value: value, Decimal, datetime.fromisoformat)
-
-
-class _StoredValues(Formatter):
-    def format_field(self, value: Any, format_spec: str) -> str:
-        """JSON holds a decimal or a date as text, which a format such as `.2f` or `%Y` does not fit."""
-        for read in _READINGS:
-            with suppress(ValueError, TypeError, ArithmeticError):
-                # A dozen characters can spell a decimal of a billion digits.
-                if not isinstance(typed := read(value), Decimal) or abs(typed.adjusted()) < 100:
-                    return format(typed, format_spec)
-        return str(value)
-
-
-def title(template: str | None, args: dict[str, Any]) -> str | None:
+def _filled(template: str | None, args: dict[str, Any]) -> str | None:
     try:
-        return template and _StoredValues().vformat(template, (), args)
+        return template and _JsonFormatter().vformat(template, (), args)
     except (LookupError, ValueError, TypeError, AttributeError):
         return None  # the job was stored by code with other fields
+
+
+class _JsonFormatter(Formatter):
+    def format_field(self, value: Any, format_spec: str) -> str:
+        """JSON holds a decimal or a date as text, which must be parsed before a format such as `.2f` or `%Y` fits."""
+        for parse in (None, Decimal, datetime.fromisoformat):
+            with suppress(ValueError, TypeError, ArithmeticError):
+                parsed = parse(value) if parse else value
+                # A dozen characters can spell a decimal of a billion digits.
+                if not isinstance(parsed, Decimal) or abs(parsed.adjusted()) < 100:
+                    return format(parsed, format_spec)
+        return str(value)

@@ -98,7 +98,7 @@ class Batch(ABC):
     async def __aexit__(self, *exc_info: object) -> None: ...
 
 
-class _UnawaitedVerbs(ABC):
+class _CommonMethods(ABC):
     @abstractmethod
     def batch(self, description: str | None = None, **options: Unpack[BatchOptions]) -> Batch:
         """Opens a batch: a job that succeeds once all its members have. Use it as a context manager, sync or async.
@@ -109,13 +109,13 @@ class _UnawaitedVerbs(ABC):
 
     @abstractmethod
     def for_tenant(self, tenant: str) -> Self:
-        """A manager that stamps, and sees only, this tenant's jobs and schedules. `None` raises `InvalidJob`."""
+        """A manager that creates and sees only this tenant's jobs and schedules. `None` raises `InvalidJob`."""
 
 
-class JobManager(_UnawaitedVerbs):
-    """Enqueues, reads and controls jobs. Every verb may raise `StoreUnavailable`.
+class JobManager(_CommonMethods):
+    """Enqueues, reads and controls jobs. Every method may raise `StoreUnavailable`.
 
-    A verb that takes a job's `id` raises `InvalidJob` for something else in its place, such as a `JobInfo`.
+    A method that takes a job's `id` raises `InvalidJob` if given something else, such as a `JobInfo`.
     """
 
     @abstractmethod
@@ -228,8 +228,8 @@ class JobManager(_UnawaitedVerbs):
         """The schedules, by id."""
 
 
-class AsyncJobManager(_UnawaitedVerbs):
-    """The verbs of `JobManager`, awaited. None of them blocks the event loop."""
+class AsyncJobManager(_CommonMethods):
+    """The methods of `JobManager`, awaited. None of them blocks the event loop."""
 
     @abstractmethod
     async def enqueue(self, record: object, **options: Unpack[EnqueueOptions]) -> str:

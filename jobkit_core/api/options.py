@@ -1,17 +1,16 @@
-"""The `@job` decorator and the options that it takes."""
+"""The `@job` decorator, and the options and limits that it takes."""
 
-import dataclasses
+import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass, fields
 from itertools import islice
 from typing import Any, Literal, TypedDict, TypeVar, Unpack, overload
 
 from jobkit_core.api.filters import FilterSpec, check_filter
 from jobkit_core.api.handler import Handler
-from jobkit_core.api.limits import Limit
 from jobkit_core.model.errors import ConfigurationError, InvalidJob, JobKitError
 from jobkit_core.model.job import MAX_PRIORITY, MIN_PRIORITY
-from jobkit_core.model.signatures import check_callback
+from jobkit_core.model.signatures import signature
 from jobkit_core.model.text import label, queue_name
 from jobkit_core.model.times import Duration, positive_seconds, seconds
 
@@ -19,11 +18,61 @@ RecordClass = TypeVar("RecordClass", bound=type)
 RetryDelays = Sequence[Duration] | Callable[[int, BaseException], Duration]
 
 _DECLARED = "__jobkit_options__"
-_OWN_OPTIONS = ("name", "aliases", "display_name")
-_MOST_LISTED = 10_000
+_NOT_INHERITED = ("name", "aliases", "display_name")
+_MAX_VALUES = 10_000
+
+
+@dataclass(frozen=True)
+class Limit:
+    n: int
+    _: KW_ONLY
+    key: Literal["tenant"] | Callable[[Any], object] | None = None
+    name: str | None = None
+
+    def __post_init__(self) -> None:
+        kind = type(self).__name__
+        if isinstance(self.n, bool) or not isinstance(self.n, int) or self.n < 1:
+            raise ConfigurationError(
+                f"{kind} needs a whole number of at least 1, not {self.n!r}. To stop jobs, pause their queue."
+            )
+        if callable(self.key):
+            _check_callback(self.key, f"The key of {kind}", "record")
+        elif self.key not in (None, "tenant"):
+            raise ConfigurationError(
+                f'The key of {kind} must be "tenant" or a function of the record, not {self.key!r}. '
+                "For a field, write key=lambda job: job.field."
+            )
+        if self.name is not None:
+            label(self.name, f"The name of {kind}", ConfigurationError)
+
+
+@dataclass(frozen=True)
+class Concurrency(Limit):
+    """At most `n` jobs run at once, across all workers.
+
+    The limit is per job type, unless several types give the same `name`. With `key`, each tenant or
+    each value of `key(record)` has a limit of its own. Values are compared as text.
+    A job that waits uses no retry. A bad argument raises `ConfigurationError`.
+    """
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rate(Limit):
+    """At most `n` jobs start in any window of `per`, seconds or a `timedelta`, across all workers.
+
+    It is keyed and named as `Concurrency` is. A bad argument raises `ConfigurationError`.
+    """
+
+    per: Duration
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "per", positive_seconds(self.per, "Rate's per", ConfigurationError))
 
 
 class DeclaredOptions(TypedDict, total=False):
+    """The options as users write them. `JobOptions` holds them once they are checked."""
+
     name: str
     aliases: Sequence[str]
     display_name: str
@@ -66,7 +115,7 @@ def job(record: Any = None, /, **options: Any) -> Any:
     """Sets the options of a record, which is a dataclass or a pydantic model.
 
     - `name` (the class's) is what is stored, and `aliases` are earlier names. `display_name` may hold `{field}`.
-    - `queue` ("default") and `priority` (0; from -100 to 100, higher first) place the job.
+    - `queue` ("default") and `priority` (0; from -100 to 100, higher first) say where the job waits.
     - `retries` (10) counts the attempts after the first. `retry_delays` is a list whose last delay repeats, or
       `function(attempt, error)`. `no_retry_on` lists exception types that fail the job at once.
     - `on_exhausted="discard"` ends the job as cancelled, and not as failed.
@@ -77,7 +126,7 @@ def job(record: Any = None, /, **options: Any) -> Any:
     Durations are seconds or `timedelta`s. A subclass inherits every option but the names.
     A bad option raises `ConfigurationError`.
     """
-    declared = _checked(options)
+    declared = {option: _checked(option, value) for option, value in options.items()}
 
     def declare(cls: RecordClass) -> RecordClass:
         if not isinstance(cls, type):
@@ -91,15 +140,15 @@ def job(record: Any = None, /, **options: Any) -> Any:
 
 
 def check_defaults(defaults: Mapping[str, Any]) -> dict[str, Any]:
-    if own := [option for option in _OWN_OPTIONS if option in defaults]:
+    if own := [option for option in _NOT_INHERITED if option in defaults]:
         raise ConfigurationError(f"defaults cannot set {own[0]!r}. Give it to the record's own @job.")
-    return _checked(defaults)
+    return {option: _checked(option, value) for option, value in defaults.items()}
 
 
 def options_of(record: type, defaults: Mapping[str, Any]) -> JobOptions:
     options = dict(defaults)
     for cls in reversed(record.__mro__):
-        options = {key: value for key, value in options.items() if key not in _OWN_OPTIONS}
+        options = {key: value for key, value in options.items() if key not in _NOT_INHERITED}
         options.update(vars(cls).get(_DECLARED, {}))
     return JobOptions(**{"name": record.__name__, **options})
 
@@ -110,16 +159,12 @@ def check_priority(value: object, error: type[JobKitError] = InvalidJob) -> int:
     return int(value)
 
 
-def _checked(options: Mapping[str, Any]) -> dict[str, Any]:
-    return {option: _check(option, value) for option, value in options.items()}
-
-
-def _check(option: str, value: Any) -> object:
+def _checked(option: str, value: Any) -> object:
     match option:
         case "name" | "display_name":
             return label(value, option, ConfigurationError)
         case "aliases":
-            return tuple(label(alias, "An alias", ConfigurationError) for alias in _several(value))
+            return tuple(label(alias, "An alias", ConfigurationError) for alias in _as_tuple(value))
         case "queue":
             return queue_name(value, ConfigurationError)
         case "priority":
@@ -129,13 +174,13 @@ def _check(option: str, value: Any) -> object:
             return value
         case "retry_delays":
             if callable(value):
-                check_callback(value, option, "attempt", "error")
+                _check_callback(value, option, "attempt", "error")
             if value is None or callable(value):
                 return value
-            _require(bool(delays := _several(value)), option, "at least one delay", value)
+            _require(bool(delays := _as_tuple(value)), option, "at least one delay", value)
             return tuple(seconds(delay, "A retry delay", ConfigurationError) for delay in delays)
         case "no_retry_on":
-            classes = _several(value)
+            classes = _as_tuple(value)
             valid = all(isinstance(cls, type) and issubclass(cls, BaseException) for cls in classes)
             _require(valid, option, "exception classes", value)
             return classes
@@ -146,26 +191,40 @@ def _check(option: str, value: Any) -> object:
         case "timeout":
             return None if value is None else positive_seconds(value, option, ConfigurationError)
         case "limits":
-            limits = _several(value)
+            limits = _as_tuple(value)
             _require(all(isinstance(one, Limit) for one in limits), option, "Concurrency or Rate", value)
             return limits
         case "filters":
-            return tuple(map(check_filter, _several(value)))
+            return tuple(map(check_filter, _as_tuple(value)))
         case "log_events" | "isolate":
             _require(value in (True, False), option, "True or False", value)
             return bool(value)
-    known = ", ".join(field.name for field in dataclasses.fields(JobOptions))
+    known = ", ".join(field.name for field in fields(JobOptions))
     raise ConfigurationError(f"{option!r} is not a job option. The options are: {known}.")
 
 
-def _several(value: object) -> tuple[Any, ...]:
+def _as_tuple(value: object) -> tuple[Any, ...]:
     if isinstance(value, str) or not isinstance(value, Iterable):
         return (value,)
-    if len(values := tuple(islice(value, _MOST_LISTED + 1))) > _MOST_LISTED:
-        raise ConfigurationError(f"A job option takes at most {_MOST_LISTED:,} values. For delays, use a function.")
+    if len(values := tuple(islice(value, _MAX_VALUES + 1))) > _MAX_VALUES:
+        raise ConfigurationError(f"A job option takes at most {_MAX_VALUES:,} values. For delays, use a function.")
     return values
 
 
 def _require(holds: bool, option: str, expected: str, value: object) -> None:
     if not holds:
         raise ConfigurationError(f"{option} must be {expected}, not {value!r}.")
+
+
+def _check_callback(function: Callable[..., object], what: str, *parameters: str) -> None:
+    form = f"{what} must be a plain function of ({', '.join(parameters)})"
+    if inspect.iscoroutinefunction(function):
+        raise ConfigurationError(f"{form}, not an async one.")
+    try:
+        declared = signature(function, follow_wrapped=False)
+    except ValueError:
+        return  # many built-in functions have no signature
+    try:
+        declared.bind(*parameters)
+    except TypeError:
+        raise ConfigurationError(f"{form}, not of {declared}.") from None

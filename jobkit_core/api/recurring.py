@@ -1,4 +1,4 @@
-"""The job_type of a recurring job."""
+"""The declaration of a recurring job."""
 
 from dataclasses import KW_ONLY, dataclass
 from datetime import datetime
@@ -41,16 +41,15 @@ class Recurring:
             raise InvalidSchedule(f'misfire must be "once", "all" or "skip", not {self.misfire!r}.')
         if self.overlap not in (True, False):
             raise InvalidSchedule(f"overlap must be True or False, not {self.overlap!r}.")
-        checked = {
-            "id": label(self.id, "A schedule's id", InvalidSchedule),
-            "cron": None if self.cron is None else check_expression(str(self.cron)),
-            "every": None if self.every is None else positive_seconds(self.every, "every", InvalidSchedule),
-            "timezone": check_zone(self.timezone),
-            "misfire": misfire,
-            "overlap": bool(self.overlap),
-            "queue": None if self.queue is None else queue_name(self.queue, InvalidSchedule),
-        }
-        vars(self).update(checked)
+        vars(self).update(
+            id=label(self.id, "A schedule's id", InvalidSchedule),
+            cron=None if self.cron is None else check_expression(str(self.cron)),
+            every=None if self.every is None else positive_seconds(self.every, "every", InvalidSchedule),
+            timezone=check_zone(self.timezone),
+            misfire=misfire,
+            overlap=bool(self.overlap),
+            queue=None if self.queue is None else queue_name(self.queue, InvalidSchedule),
+        )
 
     def next_after(self, instant: datetime) -> datetime:
         """The first tick later than `instant`, in UTC. A naive `instant` raises `InvalidSchedule`."""

@@ -1,1 +1,1 @@
-"""A job as it is stored, its states, and every change of state as a pure function."""
+"""A job as it is stored, every change of its state as a pure function, and the values that it is made of."""

@@ -1,4 +1,4 @@
-"""Every exception that JobKit raises, and the two that handlers raise to steer a job."""
+"""Every exception that JobKit raises, and the two that a handler raises to fail or postpone its job."""
 
 from collections.abc import Iterable
 from datetime import timedelta

@@ -1,4 +1,4 @@
-"""An exception as it is stored."""
+"""Turns an exception into the text that is stored with its job."""
 
 import traceback
 from dataclasses import dataclass

@@ -22,7 +22,7 @@ class HistoryEntry:
     """One change of state.
 
     A `processing` entry has `attempt` and `worker`. The entry after it has that attempt's
-    `error` and `logs`. `actor` names who asked for a change made by hand.
+    `error` and `logs`. `actor` names who asked for a manual change.
     """
 
     state: State
@@ -48,7 +48,7 @@ def extended(history: str, state: str, at: int, details: dict[str, Any] | None =
 
 
 def _trimmed(history: str) -> str:
-    """Keeps the first entry and the latest ones, so that endless snoozing costs no more each time."""
+    """Keeps the first entry and the latest ones, so that a job that snoozes for ever does not grow."""
     first, *rest = history.split("\n")[:-1]
     rest = rest[1 - MAX_ENTRIES :]
     size = sum(map(len, rest))

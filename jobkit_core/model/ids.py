@@ -1,4 +1,4 @@
-"""Job ids: 13 hex digits of microseconds, so that they sort by time, then 19 that nobody can guess."""
+"""Job ids: 13 hex digits of microseconds, so that they sort by time, then 19 random ones."""
 
 import hashlib
 import os
@@ -32,7 +32,7 @@ def new_token() -> str:
 
 
 def derived_id(instant: int, *parts: str | None) -> str:
-    """The id that every process computes alike, so that only one of their inserts counts."""
+    """Every process computes the same id from these arguments, so only one of them can insert the job."""
     return f"{instant:013x}{digest(str(instant), *parts)[:19]}"
 
 

@@ -9,7 +9,7 @@ from jobkit_core.model.text import shortened
 
 MASK = "**********"
 
-# Matched right after `://`. People leave `/`, `?`, `#` and `@` in a password unescaped, so all of those are taken in.
+# Matched right after `://`. People leave `/`, `?`, `#` and `@` in a password unescaped, so it may hold those.
 _PASSWORD = re.compile(
     r"""
     ([^\s"',/?#:\[]* :)                         # the user
@@ -27,13 +27,13 @@ _PARAMETER = re.compile(
     re.VERBOSE,
 )
 _PUNCTUATION = ".,:;)\\"
-_MOST_READ = 1024 * 1024
+_MAX_SCANNED = 1024 * 1024
 
 
 def masked_excerpt(text: str, limit: int) -> str:
     """Masks before it shortens, because half of a URL is not recognized. Of a huge text it reads only the ends."""
-    unread = max(0, len(text) - _MOST_READ)
-    return shortened(masked(shortened(text, _MOST_READ)), limit, unread)
+    unread = max(0, len(text) - _MAX_SCANNED)
+    return shortened(masked(shortened(text, _MAX_SCANNED)), limit, unread)
 
 
 def masked(text: str) -> str:

@@ -1,4 +1,4 @@
-"""Text that every store can hold: labels are checked, and diagnostics are repaired."""
+"""Text that every store can hold. A bad name or key is refused, and a bad message is repaired."""
 
 import re
 from uuid import UUID
@@ -11,16 +11,12 @@ MAX_LABEL_LENGTH = 200
 _UNSTORABLE = re.compile("[\x00\ud800-\udfff]")
 
 
-def is_storable(text: str) -> bool:
-    return not _UNSTORABLE.search(text)
-
-
 def storable(text: str) -> str:
     return _UNSTORABLE.sub("\ufffd", text)
 
 
 def shortened(text: str, limit: int, cut_before: int = 0) -> str:
-    """Storable text of about `limit` characters. The middle goes, as a traceback's ends say most."""
+    """Storable text of about `limit` characters. It cuts the middle, since a traceback's ends say most."""
     if len(text) > limit:
         cut = cut_before + len(text) - limit
         text = f"{text[: limit // 2]} [... {cut} characters cut ...] {text[-limit // 2 :]}"
@@ -35,7 +31,7 @@ def label(value: object, what: str, error: type[JobKitError] = InvalidJob) -> st
         raise error(f"{what} must be text that is not blank, not {value!r}.")
     if len(value) > MAX_LABEL_LENGTH:
         raise error(f"{what} has {len(value)} characters. Keep it to {MAX_LABEL_LENGTH}.")
-    if not is_storable(value):
+    if _UNSTORABLE.search(value):
         raise error(f"{what} holds a NUL or a lone surrogate, which no store can keep: {value!r}.")
     return str.__str__(value)  # the value of a string enum, not its member
 

@@ -1,23 +1,24 @@
 """Records to stored text and back."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from operator import attrgetter, length_hint
 from typing import Any, NoReturn, Protocol
 
-from pydantic import PydanticUndefinedAnnotation, PydanticUserError, ValidationError
+from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails, from_json, to_json
 
 from jobkit_core.model.errors import InvalidJob, UnknownField
-from jobkit_core.model.text import is_storable, shortened, storable
+from jobkit_core.model.text import storable
 from jobkit_core.serialization.json_values import lenient_json
-from jobkit_core.serialization.round_trip import Difference, difference, field_names, orm_advice
+from jobkit_core.serialization.round_trip import check_round_trip, field_error, field_names, orm_advice
 from jobkit_core.serialization.schema import RecordSchema
-from jobkit_core.serialization.size_limits import MAX_BYTES, SMALLER, TOO_LARGE, Bounds, outline
-from jobkit_core.serialization.unset_fields import mark_unset, unset_in
+from jobkit_core.serialization.size_limits import MAX_BYTES, SIZE_ADVICE, TOO_LARGE, SizeBudget, plain_types
+
+_Path = tuple[str | int, ...]
 
 _SHORT = 4000  # longer text might hold a number with more digits than can be read
-_MOST_PROVEN = 256
+_MAX_VERIFIED = 256
 _UNKNOWN_FIELD = frozenset({"extra_forbidden", "unexpected_keyword_argument", "unexpected_positional_argument"})
 
 
@@ -32,22 +33,22 @@ class Serializer(Protocol):
 
 
 class Codec:
-    """Encodes one record type, and proves that the handler will get the same record."""
+    """Encodes one record type, and checks by a round trip that the handler will get the same record."""
 
     def __init__(self, record_type: type, serializer: Serializer | None) -> None:
         if (names := field_names(record_type)) is None:
             raise InvalidJob(f"{record_type!r} cannot be a job. Make it a dataclass or a pydantic model.")
         self._type = record_type
-        self._name = record_type.__name__
         self._custom = serializer
         self._fields = [name for name in names if not name.startswith("__")]
         # With fewer than two names, attrgetter would not give a tuple.
         self._values_of: Callable[[Any], tuple[Any, ...]] = (
             attrgetter(*names) if len(names) > 1 else lambda record: tuple([getattr(record, name) for name in names])
         )
-        self._proven: set[tuple[type, ...]] = set()  # of an inert record: the types of values that came back the same
+        # A simple record with short values needs only one round trip for each combination of value types.
+        self._verified: set[tuple[type, ...]] = set()
         if serializer is None:
-            self._schema = _schema_for(record_type)
+            self._schema = RecordSchema(record_type)
             self._write = partial(
                 self._schema.serializer.to_json, by_alias=False, round_trip=True, warnings=False, fallback=_unsupported
             )
@@ -58,18 +59,17 @@ class Codec:
             values = self._values_of(record)
         except AttributeError:  # a field that was never set
             values = None
-        if values and tuple(map(type, values)) in self._proven and sum(map(length_hint, values)) < _SHORT:
-            text = self._dump(record)
-            if len(text) >= _SHORT:
-                self._prove(record, values)
-        else:
-            text = self._prove(record, values)
+        is_verified = values and tuple(map(type, values)) in self._verified and sum(map(length_hint, values)) < _SHORT
+        if not is_verified or len(text := self._dump(record)) >= _SHORT:
+            text = self._dump_and_verify(record, values)
         if self._custom:
             return lenient_json({name: getattr(record, name, None) for name in self._fields}), text
         shown = text
         if masker := self._schema.masker:
             shown = masker.to_json(record, by_alias=False, round_trip=True, warnings=False).decode()
-        if self._schema.has_models and (unset := unset_in(record)):
+        # Defaults are stored too, so that changing one alters no waiting job. A second line lists which fields of
+        # each model were unset, so that `model_dump(exclude_unset=True)` gives the handler the same answer.
+        if self._schema.has_models and (unset := _unset_fields(record)):
             text = f"{text}\n{to_json(unset).decode()}"  # compact JSON has no line break of its own
         return shown, None if text is shown else text
 
@@ -80,67 +80,57 @@ class Codec:
         try:
             record = self._schema.validator.validate_json(fields, by_alias=False, by_name=True)
             if unset:
-                mark_unset(record, from_json(unset))
+                by_path = {tuple(path): names for path, names in from_json(unset)}
+                for path, model in _models(record):
+                    model.model_fields_set.difference_update(by_path.get(path, ()))
             return record
         except ValidationError as error:
             errors = error.errors(include_input=False)
         unknown = [each for each in errors if _is_unknown_field(each)]
-        first = (unknown or errors)[0]
-        found = Difference(tuple(map(str, first["loc"])), f"does not fit the record: {first['msg']}")
-        return self._refuse(found, UnknownField if unknown else InvalidJob)
+        first, kind = (unknown[0], UnknownField) if unknown else (errors[0], InvalidJob)
+        raise field_error(self._type, first["loc"], f"does not fit the record: {first['msg']}", kind) from None
 
-    def _prove(self, record: Any, values: tuple[Any, ...] | None) -> str:
-        """Encodes the record, and checks that it is within bounds and decodes to the same."""
-        kinds = None if values is None else outline(values)
-        if kinds is None:
-            self._check_bounds(record)
+    def _dump_and_verify(self, record: Any, values: tuple[Any, ...] | None) -> str:
+        types = None if values is None else plain_types(values)
+        if types is None:
+            budget = SizeBudget()
+            for name in self._fields:
+                if problem := budget.problem(getattr(record, name, None)):
+                    raise field_error(self._type, [name], f"{problem}. {SIZE_ADVICE}")
         text = self._dump(record)
         if len(text) > MAX_BYTES // 4 and len(text.encode()) > MAX_BYTES:
-            self._refuse(Difference((), f"{TOO_LARGE}. {SMALLER}"))
+            raise field_error(self._type, [], f"{TOO_LARGE}. {SIZE_ADVICE}")
         restored = self.decode(text)
-        if values and kinds and self._holds(restored, values, kinds):
-            is_inert = not self._custom and self._schema.is_inert and dict not in kinds  # a model's extra fields
-            if is_inert and len(self._proven) < _MOST_PROVEN:
-                self._proven.add(tuple(kinds))
-        elif found := difference(record, restored):
-            self._refuse(found)
+        if not (types and self._has_values(restored, values, types)):
+            check_round_trip(record, restored)
+        # A dict holds a model's extra fields, which may be anything.
+        elif not self._custom and self._schema.is_simple and dict not in types and len(self._verified) < _MAX_VERIFIED:
+            self._verified.add(tuple(types))
         return text
 
-    def _check_bounds(self, record: Any) -> None:
-        bounds = Bounds()
-        for name in self._fields:
-            if problem := bounds.problem(getattr(record, name, None)):
-                self._refuse(Difference((name,), f"{problem}. {SMALLER}"))
-
-    def _holds(self, record: Any, values: tuple[Any, ...], kinds: list[type]) -> bool:
+    def _has_values(self, record: Any, values: object, types: list[type]) -> bool:
+        """A quicker comparison than `check_round_trip`, for plain data."""
         try:
             own = self._values_of(record)
-            return type(record) is self._type and outline(own) == kinds and own == values
+            return type(record) is self._type and plain_types(own) == types and own == values
         except (AttributeError, ArithmeticError):  # a signalling NaN refuses to be compared
             return False
 
     def _dump(self, record: Any) -> str:
         if self._custom:
             text = self._custom.dumps(record)
-            if not isinstance(text, str) or not is_storable(text):
+            if not isinstance(text, str) or storable(text) != text:
                 raise InvalidJob("The serializer's dumps must return a str without NUL or lone surrogates.")
             return text
         try:
             return self._write(record).decode()
         except Exception as error:
-            self._refuse(self._culprit(record) or Difference((), f"cannot be stored: {error}"))
-
-    def _culprit(self, record: Any) -> Difference | None:
-        for name in self._fields:
-            try:
-                self._write(record, include={name})
-            except Exception as error:
-                return Difference((name,), f"cannot be stored: {storable(str(error))}")
-        return None
-
-    def _refuse(self, found: Difference, error: type[InvalidJob] = InvalidJob) -> NoReturn:
-        where = ".".join((self._name, *found.path[:8]))
-        raise error(shortened(f"{where} {found.problem}.", 1000)) from None
+            for name in self._fields:  # pydantic's error does not name the field
+                try:
+                    self._write(record, include={name})
+                except Exception as own_error:
+                    raise field_error(self._type, [name], f"cannot be stored: {own_error}") from None
+            raise field_error(self._type, [], f"cannot be stored: {error}") from None
 
 
 def _is_unknown_field(error: ErrorDetails) -> bool:
@@ -149,30 +139,31 @@ def _is_unknown_field(error: ErrorDetails) -> bool:
     return error["type"] in _UNKNOWN_FIELD
 
 
-def _schema_for(record_type: type) -> RecordSchema:
-    name = record_type.__name__
-    try:
-        return RecordSchema(record_type)
-    except InvalidJob as error:
-        raise InvalidJob(f"A field of {name} {error}.") from None
-    except PydanticUndefinedAnnotation as error:
-        raise InvalidJob(
-            f"{name} names the type {error.name!r}, which is not defined at the top level of its module. "
-            "Define or import it there, outside TYPE_CHECKING."
-        ) from None
-    except PydanticUserError as error:
-        reason = error.message.split(". ")[0]
-        unknown = reason.rpartition(" for ")[2].removeprefix("<class '").removesuffix("'>").rpartition(".")[2]
-        fields = getattr(record_type, "__dataclass_fields__", {}).values()
-        where = next((f"{name}.{field.name}" for field in fields if unknown in str(field.type)), name)
-        raise InvalidJob(
-            f"{where} has a type that cannot be stored ({reason}). Use plain data types. "
-            "For an ORM object, pass its id instead, and load it in the handler."
-        ) from None
-
-
 def _unsupported(value: object) -> NoReturn:
     kind = type(value)
     if hasattr(kind, "__mapper__"):
         raise TypeError(f"it {orm_advice(kind)}")
     raise TypeError(f"type {kind.__name__} has no JSON form. Pass plain data, or an id to load it by")
+
+
+def _unset_fields(record: object) -> list[tuple[_Path, list[str]]]:
+    return [
+        (path, sorted(unset))
+        for path, model in _models(record)
+        if (unset := model.__pydantic_fields__.keys() - model.model_fields_set)
+    ]
+
+
+def _models(value: Any, path: _Path = ()) -> Iterator[tuple[_Path, BaseModel]]:
+    """Each pydantic model in `value`, with the field names and positions that lead to it."""
+    parts: Iterable[tuple[str | int, object]] = ()
+    kind: type = type(value)
+    if isinstance(value, BaseModel):
+        yield path, value
+    if names := field_names(kind):
+        parts = ((name, getattr(value, name, None)) for name in names)
+    elif isinstance(value, list | tuple | Mapping):
+        parts = enumerate(value.values() if isinstance(value, Mapping) else value)
+    for step, part in parts:
+        if not isinstance(part, str | int | float | None):
+            yield from _models(part, (*path, step))

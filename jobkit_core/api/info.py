@@ -1,11 +1,13 @@
 """Read-only views of jobs, queues, workers and schedules, and how a stored job becomes its view."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from decimal import Decimal
 from string import Formatter
 from typing import Any
+from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from pydantic_core import from_json
 
@@ -15,6 +17,8 @@ from jobkit_core.model.history import HistoryEntry
 from jobkit_core.model.job import PROCESSING, Job, State
 from jobkit_core.model.times import to_datetime
 from jobkit_core.serialization.json_values import read_json
+
+JSON_RESPONSE = "jobkit.json_response"  # a key of the WSGI environ: the app's function from a value to its response
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +61,13 @@ class JobInfo:
     finished_at: datetime | None
     worker: str | None
     overdue: bool
+
+    def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+        """Lets a Flask view return the job as JSON. Flask accepts a WSGI callable from a view, but no dataclass."""
+        if JSON_RESPONSE not in environ:
+            raise TypeError("Only an app that has a JobKit can return a JobInfo from a view. Use jsonify(job).")
+        response: WSGIApplication = environ[JSON_RESPONSE](self)
+        return response(environ, start_response)
 
 
 @dataclass(frozen=True, slots=True)

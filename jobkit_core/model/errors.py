@@ -28,7 +28,11 @@ class UnknownJob(JobKitError, LookupError):
     """The record's type is not registered with the kit."""
 
 
-class JobNotFound(JobKitError, LookupError):
+class NotFound(JobKitError, LookupError):
+    """Flask's default 404 is registered for this base class, so that an app's handler of `JobNotFound` wins."""
+
+
+class JobNotFound(NotFound):
     """No stored job or schedule has this id, or it is another tenant's."""
 
 

@@ -1,20 +1,18 @@
 """The kit: what an app registers, and where it gets its managers and workers."""
 
 import asyncio
-import copy
 import logging
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 from jobkit_core.api.filters import FilterSpec
 from jobkit_core.api.managers import AsyncJobManager, JobManager
 from jobkit_core.api.recurring import Recurring
 from jobkit_core.hooks.filters import classes_among
-from jobkit_core.hooks.injection import Activator, Host
-from jobkit_core.hooks.observers import signalling_store
+from jobkit_core.hooks.injection import Activator, Host, WithoutArguments
 from jobkit_core.model.errors import ConfigurationError, InvalidSchedule
 from jobkit_core.model.times import Duration, positive_seconds
 from jobkit_core.registry import HandlerClass, Registry, handlers_in
@@ -39,6 +37,8 @@ class JobKit:
     that cannot be stored.
     """
 
+    _is_hosted = False  # by a framework, whose `init_app` attaches it
+
     def __init__(
         self,
         *,
@@ -57,20 +57,20 @@ class JobKit:
         self._keywords = settings
         self.sender: object = self  # of its signals; a view from `for_app` keeps the original
         self._runtimes: list[Runtime] = []
-        self._ended: set[Runtime] = set()
         load_settings(settings, {})  # a kit that waits for its app reports a bad keyword now
         for record in _listed(records, "records"):
             self._registry.add_record(record)
         for source in _listed(handlers, "handlers"):
             for handler in handlers_in(source):
                 self._registry.add_handler(handler)
-        self._attach_by_itself()
+        self._check_constructors()
+        if not self._is_hosted:
+            self._attach(Host(activator), {}, Path.cwd())
 
     def handler(self, cls: HandlerT) -> HandlerT:
         """A class decorator that registers one more handler. Raises `ConfigurationError` for one that cannot run."""
         self._registry.add_handler(cls)
-        for runtime in self._runtimes:
-            self._check_constructors(runtime.host)
+        self._check_constructors()
         return cls
 
     @property
@@ -119,7 +119,7 @@ class JobKit:
         """Stops the embedded workers and closes the connections. A later call opens new ones."""
         for runtime in self._runtimes:
             runtime.close()
-        self._ended.update(self._runtimes)
+            runtime.host.has_ended = True
 
     @property
     def waits_for_app(self) -> bool:
@@ -129,60 +129,25 @@ class JobKit:
     @property
     def runtime(self) -> Runtime:
         """Not public: the wiring for the current app, which the command line and the dashboard use."""
-        if len(self._runtimes) == 1:
-            return self._runtimes[0]
-        if not self._runtimes:
-            raise ConfigurationError("This kit has no app yet. Pass one to JobKit(app), or call kit.init_app(app).")
-        if runtime := self._signalling_runtime() or self._current_runtime() or self._runtime_of_this_test():
-            return runtime
-        raise ConfigurationError(
-            f"This kit serves {len(self._runtimes)} apps, each with its own store, and none is current. "
-            "Use it inside a request, a job or an app context, or choose one with kit.for_app(app)."
-        )
-
-    def _attach_by_itself(self) -> None:
-        self._attach(Host(self._activator), {}, Path.cwd())
-
-    def _signalling_runtime(self) -> Runtime | None:
-        store = signalling_store.get(None)
-        return next((each for each in self._runtimes if each.store is store), None) if store else None
-
-    def _current_runtime(self) -> Runtime | None:
-        return None
-
-    def _runtime_of_this_test(self) -> Runtime | None:
-        """Tests make an app each, and mean the newest. Between apps in service, a guess would misplace jobs."""
-        *earlier, newest = self._runtimes
-        return newest if self._is_under_test(newest) or self._ended.issuperset(earlier) else None
-
-    def _is_under_test(self, runtime: Runtime) -> bool:
-        return not runtime.store.durable
+        return self._runtimes[0]
 
     def _attach(
         self, host: Host, config: Mapping[str, Any], folder: Path, recurring: Iterable[Recurring] = (), **settings: Any
     ) -> Runtime:
         """`recurring` and `settings` are this app's own."""
-        self._check_constructors(host)
         declared = _distinct([*self._recurring, *_listed(recurring, "recurring")])
-        # None means "not given", but for a retention.
+        # None means "not given", except for a retention setting, where it means "keep for ever".
         own = {name: value for name, value in settings.items() if value is not None or name.startswith("keep_")}
         runtime = Runtime(self, load_settings(self._keywords | own, config), folder, self._registry, host, declared)
         self._runtimes.append(runtime)
         log.info("JobKit stores its jobs in %s, namespace %s", runtime.store.description, runtime.settings.namespace)
         return runtime
 
-    def _only(self, runtime: Runtime | None) -> Self:
-        if runtime is None or runtime not in self._runtimes:
-            raise ConfigurationError("That app does not use this kit. Call kit.init_app(app) first.")
-        view = copy.copy(self)
-        view._runtimes = [runtime]
-        return view
-
-    def _check_constructors(self, host: Host) -> None:
-        for job_type in self._registry.job_types:
-            for cls in (*classes_among(job_type.filters), job_type.handler):
-                if cls:
-                    host.check_constructor(cls)
+    def _check_constructors(self) -> None:
+        """An app may register its services after the kit is built, so there the check waits for the first worker."""
+        if not (self._is_hosted or self._activator):
+            for job_type in self._registry.job_types:
+                WithoutArguments([cls for cls in (*classes_among(job_type.filters), job_type.handler) if cls])
 
 
 def _listed(values: Iterable[T], what: str) -> list[T]:

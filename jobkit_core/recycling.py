@@ -17,7 +17,7 @@ from jobkit_core.worker.running import RunningWorker
 log = logging.getLogger("jobkit")
 
 _POLL_INTERVAL = 0.05
-_LONGEST_WAIT = 0.5  # of a request for a job to end, once no process serves it
+_MAX_WAIT = 0.5  # how long a request that no process serves may wait for a job to end
 
 
 class Recycling:
@@ -32,7 +32,7 @@ class Recycling:
         self._sockets: list[int] = []
         self._waiting_since: float | None = None
         self._watcher: Thread | None = None
-        self._has_begun = False
+        self._is_recycling = False
 
     def add(self, workers: Iterable[RunningWorker], gunicorn_worker: object) -> None:
         self._workers.update(workers)
@@ -48,26 +48,26 @@ class Recycling:
 
     def holds_up_requests(self) -> bool:
         """Whether a stop must end its grace now, and hand its jobs back."""
-        if not (self._has_begun or (self._sockets and select.select(self._sockets, [], [], 0)[0])):
+        if not (self._is_recycling or (self._sockets and select.select(self._sockets, [], [], 0)[0])):
             self._waiting_since = None
             return False
         self._waiting_since = self._waiting_since or time.monotonic()
-        return time.monotonic() - self._waiting_since > _LONGEST_WAIT
+        return time.monotonic() - self._waiting_since > _MAX_WAIT
 
     def _recycle_between_jobs(self, server: Server) -> None:
-        """The process serves requests all the while. It goes on claiming if it can, as a request may await a job."""
+        """The process serves requests throughout. It claims jobs for as long as it can, as a request may await one."""
         _wait_until(server.take_limit())
-        if not self._outlast_jobs(_LONGEST_WAIT):
+        if not self._wait_for_jobs(_MAX_WAIT):
             log.info("This process has reached its limit of requests, and is replaced once its jobs have ended")
-            self._outlast_jobs()
-            if not self._outlast_jobs(_LONGEST_WAIT):  # long jobs follow one another
+            self._wait_for_jobs()
+            if not self._wait_for_jobs(_MAX_WAIT):  # long jobs follow one another
                 for worker in self._workers.copy():
                     worker.stop_claiming()
                 _wait_until(lambda: not self._held())
-        self._has_begun = True
+        self._is_recycling = True
         server.stop()
 
-    def _outlast_jobs(self, timeout: float = math.inf) -> bool:
+    def _wait_for_jobs(self, timeout: float = math.inf) -> bool:
         """Returns whether the jobs that are held now ended in time."""
         held = self._held()
         return _wait_until(lambda: held.isdisjoint(self._held()), timeout)

@@ -1,4 +1,7 @@
-"""What web servers offer no public way to: their request limits, their sockets, and the end of their processes."""
+"""The parts of web servers that have no public API: request limits, listening sockets, and the process's exit.
+
+tests/adapters/test_recycling.py and test_servers.py check each assumption against the real servers.
+"""
 
 import atexit
 import gc
@@ -19,9 +22,9 @@ class _Gunicorn:
         return bool(self._worker.max_requests < sys.maxsize)
 
     def take_limit(self) -> Callable[[], bool]:
-        """The server no longer applies its limit on requests. The result tells whether that is reached."""
-        most, self._worker.max_requests = self._worker.max_requests, sys.maxsize
-        return lambda: self._worker.nr >= most
+        """Turns the server's own limit on requests off, and returns a function that says whether it is reached."""
+        limit, self._worker.max_requests = self._worker.max_requests, sys.maxsize
+        return lambda: self._worker.nr >= limit
 
     def stop(self) -> None:
         if self._worker.alive:
@@ -37,9 +40,9 @@ class _Uvicorn:
 
     def take_limit(self) -> Callable[[], bool]:
         server = self._server
-        most = getattr(server, "limit_max_requests", server.config.limit_max_requests)  # newer releases add a jitter
+        limit = getattr(server, "limit_max_requests", server.config.limit_max_requests)  # newer releases add a jitter
         server.limit_max_requests = server.config.limit_max_requests = None
-        return lambda: server.server_state.total_requests >= most
+        return lambda: server.server_state.total_requests >= limit
 
     def stop(self) -> None:
         self._server.should_exit = True
@@ -49,7 +52,7 @@ Server = _Gunicorn | _Uvicorn
 
 
 def find_server(gunicorn_worker: object = None) -> Server | None:
-    """ASGI gives an app no way to its server. If the process has several, none can be told to be the app's."""
+    """ASGI gives an app no reference to its server, so this searches the heap. Among several it picks none."""
     if gunicorn_worker:
         return _Gunicorn(gunicorn_worker)
     found: list[Server] = [
@@ -68,7 +71,7 @@ def sockets_left_unserved() -> list[int]:
 
 
 def before_exit(call: Callable[[], object]) -> None:
-    """Unlike with `atexit`, thread pools still take work then, and `asyncio.to_thread` with them."""
+    """Runs `call` before thread pools shut down. By the time of `atexit`, a job could not use `asyncio.to_thread`."""
     try:
         threading._register_atexit(call)  # type: ignore[attr-defined]
     except RuntimeError:  # the main thread has ended, and another one serves

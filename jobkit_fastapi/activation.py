@@ -1,9 +1,8 @@
 """Builds handlers and filters with FastAPI's own resolver, through a route that no request can match."""
 
 import inspect
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
-from contextvars import ContextVar
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
 from typing import Any
 
 from fastapi import BackgroundTasks, FastAPI, Request, Response
@@ -13,21 +12,9 @@ from starlette.requests import HTTPConnection
 from starlette.routing import Match
 from starlette.types import Message, Scope
 
-from jobkit_core.hooks.injection import (
-    Activation,
-    Activator,
-    Body,
-    Host,
-    Unassisted,
-    constructor_parameters,
-)
-from jobkit_fastapi.constructors import refuse_lifespan_overrides, refuse_request_parameters, unresolvable
-from jobkit_fastapi.dependencies import SCOPE_KEY
-from jobkit_fastapi.lifespan import lifespan_of
-
-Dependency = Callable[..., Any]
-
-current_request: ContextVar[Scope | None] = ContextVar("jobkit_request", default=None)
+from jobkit_core.hooks.injection import Activation, Activator, Body, Host, WithoutArguments, constructor_parameters
+from jobkit_fastapi.constructors import Overrides, check_route, unresolvable
+from jobkit_fastapi.middleware import SCOPE_KEY, current_call
 
 _BODY = "jobkit.body"
 _REQUEST = "jobkit_request"
@@ -36,15 +23,14 @@ _FROM_THE_REQUEST = ("headers", "query_string", "path_params", "state", "session
 
 
 class FastAPIHost(Host):
-    def __init__(self, app: FastAPI, activator: Activator | None, overrides: Mapping[Dependency, Dependency]) -> None:
+    def __init__(self, app: FastAPI, activator: Activator | None, overrides: Overrides) -> None:
         super().__init__(activator)
-        self.app = app
-        self.state: dict[str, Any] | None = None  # the lifespan's, while it runs
+        self.app = self.asgi_app = app
         self.overrides = overrides
 
     @property
-    def dependency_overrides(self) -> Mapping[Dependency, Dependency]:
-        """What FastAPI asks of a route's provider. A test's override of a replacement holds too."""
+    def dependency_overrides(self) -> Overrides:
+        """The overrides in a job: the app's, and then the kit's. A test may in turn override a kit's replacement."""
         of_app = self.app.dependency_overrides
         if not self.overrides:
             return of_app
@@ -54,23 +40,8 @@ class FastAPIHost(Host):
         if self.activator:
             return super().activation(classes, in_job=in_job)
         if not any(map(constructor_parameters, classes)):
-            return Unassisted(classes)
+            return WithoutArguments(classes)
         return _ThroughRoute(self, classes, in_job)
-
-    def check_constructor(self, cls: type) -> None:
-        """Overrides may be set after the kit is built, so the check waits for the app's start."""
-
-    def serving(self) -> AbstractAsyncContextManager[object] | None:
-        return self._lifespan() if self.state is None else None
-
-    @asynccontextmanager
-    async def _lifespan(self) -> AsyncIterator[None]:
-        async with lifespan_of(self.app) as state:
-            self.state = state
-            try:
-                yield
-            finally:
-                self.state = None
 
 
 class _Unmatchable(APIRoute):
@@ -86,15 +57,14 @@ class _ThroughRoute(Activation):
         self._in_job = in_job
         self._route = _route(classes, host)
         if in_job:
-            refuse_request_parameters(self._route.dependant, host.dependency_overrides, classes)
-            refuse_lifespan_overrides(self._route.dependant, host.overrides)
+            check_route(self._route, classes, host.dependency_overrides, host.overrides)
         # A filter that runs in a request resolves its dependencies from that request.
         self._route_in_request = self._route if in_job else _route(classes, host.app)
         host.app.router.routes.append(self._route)  # lifespan dependencies are found through the router
 
-    async def run(self, body: Body, on_loop: bool) -> None:
+    async def run(self, body: Body) -> None:
         app = self._host.app
-        request = None if self._in_job else current_request.get()
+        _, request = (None, None) if self._in_job else current_call.get()
         async with AsyncExitStack() as stack:
             scope = {
                 "type": "http",
@@ -105,7 +75,7 @@ class _ThroughRoute(Activation):
                 "app": app,
                 "router": app.router,
                 "state": dict(self._host.state or {}),
-                "fastapi_middleware_astack": stack,
+                "fastapi_middleware_astack": stack,  # undocumented: a route expects it from the app's middleware
                 SCOPE_KEY: app.state.jobkit,
                 _BODY: body,
             }

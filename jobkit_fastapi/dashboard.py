@@ -6,8 +6,10 @@ from urllib.parse import urlencode
 
 import fastapi
 from fastapi import APIRouter, Depends
+from fastapi.routing import APIRoute
 from starlette.concurrency import run_in_threadpool
-from starlette.convertors import StringConvertor, register_url_convertor
+from starlette.routing import Match
+from starlette.types import Scope
 
 from jobkit_core.dashboard.assets import CONTENT_TYPES
 from jobkit_core.dashboard.messages import MAX_BODY, Fields, Request, Response
@@ -15,13 +17,12 @@ from jobkit_core.dashboard.routes import ROUTES, Route
 from jobkit_core.dashboard.site import Site
 
 
-class _OptionalSlash(StringConvertor):
-    """Starlette's own redirect to or from a trailing slash loses a `root_path` that the path lacks."""
+class _OptionalSlash(APIRoute):
+    """Matches with or without a trailing slash. Starlette's redirect would lose a `root_path` that the path lacks."""
 
-    regex = "/?"
-
-
-register_url_convertor("jobkit_slash", _OptionalSlash())
+    def matches(self, scope: Scope) -> tuple[Match, Scope]:
+        match, child = super().matches(scope)
+        return (match, child) if child.get("path_params", {}).get("jobkit_slash", "") in ("", "/") else (Match.NONE, {})
 
 
 def router_for(site: Site, authorize: Callable[..., Any]) -> APIRouter:
@@ -34,10 +35,10 @@ def router_for(site: Site, authorize: Callable[..., Any]) -> APIRouter:
     def asset(name: str) -> Callable[[], fastapi.Response]:
         return lambda: _response(site.asset(name))
 
-    router = APIRouter(include_in_schema=False)
+    router = APIRouter(include_in_schema=False, route_class=_OptionalSlash)
     for route in ROUTES:
         methods = ["GET", "HEAD"] if route.method == "GET" else ["POST"]
-        path = route.pattern + "{jobkit_slash:jobkit_slash}"
+        path = route.pattern + "{jobkit_slash:path}"
         router.add_api_route(path, page(route), methods=methods, name=f"jobkit.{route.name}")
     for name in CONTENT_TYPES:
         router.add_api_route(f"/assets/{name}", asset(name), methods=["GET", "HEAD"], name=f"jobkit.{name}")

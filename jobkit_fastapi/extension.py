@@ -1,6 +1,6 @@
 """The kit for FastAPI."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -11,10 +11,11 @@ from jobkit_core import ConfigurationError, JobNotFound, current_job
 from jobkit_core.dashboard.site import Site
 from jobkit_core.execution.context import AttemptContext
 from jobkit_core.hosted import HostedKit, text_of_404
-from jobkit_core.runtime import Runtime
+from jobkit_core.stores.contract import Store
 from jobkit_fastapi.activation import FastAPIHost
+from jobkit_fastapi.constructors import Overrides
 from jobkit_fastapi.dashboard import router_for
-from jobkit_fastapi.middleware import JobKitMiddleware, current_runtime
+from jobkit_fastapi.middleware import JobKitMiddleware, current_call
 
 
 class JobKit(HostedKit[FastAPI]):
@@ -24,17 +25,9 @@ class JobKit(HostedKit[FastAPI]):
     after the app's lifespan has, and stop before it ends.
     """
 
-    def __init__(
-        self,
-        app: FastAPI | None = None,
-        *,
-        overrides: Mapping[Callable[..., Any], Callable[..., Any]] | None = None,
-        **options: Any,
-    ) -> None:
-        super().__init__(**options)
+    def __init__(self, app: FastAPI | None = None, *, overrides: Overrides | None = None, **options: Any) -> None:
         self._overrides = dict(overrides or {})
-        if app is not None:
-            self.init_app(app)
+        super().__init__(app, **options)
 
     def init_app(self, app: FastAPI, **options: Any) -> None:
         """Gives the app its own settings and store. Call it before the app starts.
@@ -47,7 +40,7 @@ class JobKit(HostedKit[FastAPI]):
             )
         host = FastAPIHost(app, self._activator, self._overrides)
         kit = app.state.jobkit = self._adopt(app, host, {}, Path.cwd(), options)
-        app.add_middleware(JobKitMiddleware, kit=kit, host=host, on_end=self._ended.add)
+        app.add_middleware(JobKitMiddleware, kit=kit)
         app.exception_handlers.setdefault(JobNotFound, _answer_404)
         if self._overrides:
             # No route is included. This is how FastAPI learns of the replacements' lifespan dependencies.
@@ -65,10 +58,9 @@ class JobKit(HostedKit[FastAPI]):
     def _kit_in(app: FastAPI) -> jobkit_core.JobKit | None:
         return getattr(app.state, "jobkit", None)
 
-    def _current_runtime(self) -> Runtime | None:
-        ctx, served = current_job(), current_runtime.get()
-        store = ctx.services.store if isinstance(ctx, AttemptContext) else served and served.store
-        return next((runtime for runtime in self._runtimes if runtime.store is store), None)
+    def _current_store(self) -> Store | None:
+        ctx, (store, _) = current_job(), current_call.get()
+        return ctx.services.store if isinstance(ctx, AttemptContext) else store
 
 
 async def _answer_404(request: Request, error: Exception) -> NoReturn:

@@ -1,16 +1,17 @@
 """Builds handlers and filters with svcs, in an app context."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from functools import partial
 from typing import Any
 
 import svcs
 from flask import Flask, current_app, has_app_context
 
-from jobkit_core import ConfigurationError
+from jobkit_core.concurrency.threads import running_loop
 from jobkit_core.hooks.injection import Activation, Activator, Body, Host, constructor_parameters
-from jobkit_flask.services import registry_of, services_for
+from jobkit_flask.injection import get_services, registry_of, services_for
 
 
 class FlaskHost(Host):
@@ -18,12 +19,13 @@ class FlaskHost(Host):
         super().__init__(activator)
         self._app = app
 
+    @property
+    def is_testing(self) -> bool:
+        return self._app.testing
+
     def activation(self, classes: Sequence[type], *, in_job: bool) -> Activation:
         inner = super().activation(classes, in_job=in_job) if self.activator else _FromServices(self._app, classes)
         return _InAppContext(self._app, inner, in_job)
-
-    def check_constructor(self, cls: type) -> None:
-        """Services may be registered after the kit is built, so the check waits for the first worker."""
 
 
 class _InAppContext(Activation):
@@ -36,76 +38,62 @@ class _InAppContext(Activation):
     def needs_loop(self) -> bool:  # type: ignore[override]
         return self._inner.needs_loop
 
-    async def run(self, body: Body, on_loop: bool) -> None:
+    def run(self, body: Body) -> Coroutine[Any, Any, None]:
+        return self._around(self._inner.run, body)
+
+    def run_async(self, body: Body) -> Coroutine[Any, Any, None]:
+        return self._around(self._inner.run_async, body)
+
+    async def _around(self, run: Callable[[Body], Awaitable[None]], body: Body) -> None:
         if not self._in_job and has_app_context() and current_app.extensions is self._app.extensions:
-            return await self._inner.run(body, on_loop)  # the caller's own scope, which the caller closes
+            await run(body)  # in the caller's own scope, which the caller closes
+            return
         with self._app.app_context() as context:
-            failure = None
             try:
-                return await self._inner.run(body, on_loop)
+                await run(body)
             except BaseException as error:
-                failure = error
+                await _close_services(context.g, error)
                 raise
-            finally:
-                if container := context.g.get("svcs_container"):
-                    await _close(container, failure, on_loop)
+            await _close_services(context.g, None)
 
 
 class _FromServices(Activation):
     def __init__(self, app: Flask, classes: Sequence[type]) -> None:
         registry = registry_of(app)
-        self._recipes = [(cls, _services(cls, registry)) for cls in classes]
-        kinds = (kind for _, services in self._recipes for kind in services.values() if kind in registry)
-        factories = [inspect.unwrap(registry.get_registered_service_for(kind).factory) for kind in kinds]
+        self._services = [services_for(cls, constructor_parameters(cls, resolved=True), registry) for cls in classes]
+        self._classes = classes
+        self._kinds = [kind for services in self._services for kind in services.values() if kind in registry]
+        factories = [inspect.unwrap(registry.get_registered_service_for(kind).factory) for kind in self._kinds]
         self.needs_loop = any(inspect.iscoroutinefunction(f) or inspect.isasyncgenfunction(f) for f in factories)
 
-    async def run(self, body: Body, on_loop: bool) -> None:
-        built = []
-        for cls, services in self._recipes:
-            arguments = {}
-            for name, kind in services.items():
-                container = svcs.flask.svcs_from()
-                if kind is svcs.Container:
-                    arguments[name] = container
-                else:
-                    arguments[name] = await container.aget(kind) if on_loop else container.get(kind)
-            built.append(cls(**arguments))
-        await body(built)
+    async def run(self, body: Body) -> None:
+        await body([cls(**get_services(kinds)) for cls, kinds in zip(self._classes, self._services, strict=True)])
+
+    async def run_async(self, body: Body) -> None:
+        for kind in self._kinds:
+            await svcs.flask.svcs_from().aget(kind)  # the container keeps it, for `run` to find
+        await self.run(body)
 
 
-def _services(cls: type, registry: svcs.Registry) -> dict[str, Any]:
-    parameters = constructor_parameters(cls, resolved=True)
-    services = services_for(parameters, registry)
-    for each in parameters:
-        if each.name not in services and each.default is each.empty:
-            kind = getattr(each.annotation, "__name__", str(each.annotation))
-            fix = f"Register it: svcs.flask.register_factory(app, {kind}, make_it)."
-            if each.annotation is each.empty:
-                fix = "Annotate it with a type that is registered with svcs."
-            raise ConfigurationError(f"Nothing can supply {each.name!r} to {cls.__name__}(). {fix}")
-    return services
+async def _close_services(g: Any, error: BaseException | None) -> None:
+    """Closes an app context's services as nested `with` blocks would.
 
-
-async def _close(container: svcs.Container, error: BaseException | None, on_loop: bool) -> None:
-    """Closes the services as nested `with` blocks would.
-
-    svcs itself shows each a clean exit, so that a failed job would commit, and only logs a commit that fails.
+    By default svcs shows each a clean exit, so a failed job would commit, and it only logs a commit that fails.
+    It has no public way to change both, so this takes its private list. pyproject.toml bounds its version for that.
     """
-    failure = (type(error), error, error.__traceback__) if error else (None, None, None)
+    if (container := g.get("svcs_container")) is None:
+        return
     services, container._on_close = container._on_close, []
+    failure = (type(error), error, error.__traceback__) if error else (None, None, None)
+
+    async def close(service: Any, *raised_since: Any) -> None:
+        """It never suppresses: a service that swallows the failure must not show the next one a success."""
+        raised = raised_since if raised_since[0] else failure
+        if isinstance(service, AbstractAsyncContextManager) and running_loop():
+            await service.__aexit__(*raised)
+        else:
+            service.__exit__(*raised)
+
     async with AsyncExitStack() as stack:
         for _, service in services:
-            if on_loop and isinstance(service, AbstractAsyncContextManager):
-                stack.push_async_exit(_never_suppressing(service.__aexit__, failure))
-            else:
-                stack.push_async_exit(_never_suppressing(service.__exit__, failure))  # type: ignore[union-attr]
-
-
-def _never_suppressing(leave: Any, failure: tuple[Any, ...]) -> Any:
-    """One service that swallows the failure must not make it look like a success to the next."""
-
-    async def leaving(*raised_since: Any) -> None:
-        if inspect.isawaitable(answer := leave(*(raised_since if raised_since[0] else failure))):
-            await answer
-
-    return leaving
+            stack.push_async_exit(partial(close, service))

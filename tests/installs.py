@@ -20,9 +20,9 @@ PYTHONS = ("3.11", "3.12", "3.13", "3.14", "3.14t", "3.11 lowest")
 WITHOUT_A_WHEEL = {("3.14t", "postgres")}  # psycopg-binary has no free-threaded build
 PROBE = Path(__file__).parent / "support" / "alone.py"
 ON_THE_LOWEST = (
-    "adapters/test_fastapi.py adapters/test_flask.py client/test_outbox.py client/test_sessions.py model "
-    "dashboard/test_mounting.py dashboard/test_security.py stores/test_contract.py stores/test_redis.py "
-    "test_otel.py test_prometheus.py test_settings.py test_testing.py worker/test_complete_in.py"
+    "adapters/test_fastapi.py adapters/test_flask.py enqueue/test_outbox.py enqueue/test_sessions.py model "
+    "serialization test_registry.py dashboard/test_mounting.py dashboard/test_security.py stores/test_contract.py "
+    "stores/test_redis.py test_otel.py test_prometheus.py test_settings.py testing execution/test_complete_in.py"
 )
 
 
@@ -43,8 +43,9 @@ def install(python, *requirements):
 
 
 def lowest(requirements):
-    assert all(re.fullmatch(r"[^<>=,]+>=[\d.]+", each) for each in requirements), "Each needs one lower bound."
-    return [each.replace(">=", "==") for each in requirements]
+    bounds = [re.fullmatch(r"([^<>=,]+)>=([\d.]+)(,<[\d.]+)?", each) for each in requirements]
+    assert all(bounds), "Each needs one lower bound."
+    return [f"{each[1]}=={each[2]}" for each in bounds]
 
 
 @pytest.fixture(scope="module")

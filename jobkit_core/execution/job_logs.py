@@ -1,9 +1,11 @@
 """Puts the running job on every log record, and keeps an attempt's last lines for its history."""
 
 import logging
+import sys
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
-from functools import cache, lru_cache
+from functools import lru_cache, partial
 from pathlib import PurePath
 from typing import Any
 
@@ -14,32 +16,38 @@ from jobkit_core.model.masking import masked_excerpt
 MAX_LINES = 100
 MAX_LINE_LENGTH = 500
 
+_FIELDS = ("job_id", "job_name", "job_attempt", "correlation_id")
 _STANDARD_LIBRARY = PurePath(logging.__file__).parent.parent
 
 
-@cache
 def install() -> None:
-    """A record factory would be the usual hook, but then a user's `extra={"job_id": ...}` would raise."""
-    make_record = logging.Logger.makeRecord
+    """Each worker calls it as it starts, in case the app has set a record factory of its own since."""
+    if getattr(factory := logging.getLogRecordFactory(), "func", None) is not _make_record:
+        logging.setLogRecordFactory(partial(_make_record, factory))
 
-    def make_job_record(*arguments: Any, **keywords: Any) -> logging.LogRecord:
-        record = make_record(*arguments, **keywords)
-        if isinstance(ctx := running_job.get(), AttemptContext):
-            _attach(record, ctx)
-        return record
 
-    logging.Logger.makeRecord = make_job_record  # type: ignore[method-assign]
+def _make_record(previous: Callable[..., logging.LogRecord], /, *arguments: Any, **keywords: Any) -> logging.LogRecord:
+    record = previous(*arguments, **keywords)
+    # This function is in the chain twice if the app has put a factory between two calls of `install`.
+    if isinstance(ctx := running_job.get(), AttemptContext) and not isinstance(vars(record), _Attributes):
+        _attach(record, ctx)
+    return record
+
+
+class _Attributes(dict[str, Any]):
+    """A record's `__dict__`. It lets `extra={"job_id": ...}` replace a job field, which `makeRecord` would refuse."""
+
+    def __contains__(self, name: object) -> bool:
+        return super().__contains__(name) and not (name in _FIELDS and sys._getframe(1).f_code.co_name == "makeRecord")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The process that unpickles the record may not have JobKit."""
+        return dict, (dict(self),)
 
 
 def _attach(record: logging.LogRecord, ctx: AttemptContext) -> None:
-    fields = {
-        "job_id": ctx.id,
-        "job_name": ctx.name,
-        "job_attempt": ctx.attempt,
-        "correlation_id": ctx.correlation_id,
-    }
-    for name, value in fields.items():
-        vars(record).setdefault(name, value)
+    fields = zip(_FIELDS, (ctx.id, ctx.name, ctx.attempt, ctx.correlation_id), strict=True)
+    record.__dict__ = _Attributes(fields, **vars(record))
     attempt = ctx.current
     with suppress(Exception):  # logging reports a bad format itself
         if _is_kept(record, attempt.plan.job_type.handler.__module__):

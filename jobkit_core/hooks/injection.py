@@ -3,7 +3,7 @@
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
-from contextlib import AbstractAsyncContextManager, AbstractContextManager, AsyncExitStack, nullcontext
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, AsyncExitStack, suppress
 from operator import call
 from typing import Any
 
@@ -14,32 +14,37 @@ from jobkit_core.model.signatures import signature
 Activator = Callable[[type[Any]], AbstractContextManager[Any] | AbstractAsyncContextManager[Any]]
 Body = Callable[[list[Any]], Awaitable[None]]
 
+VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+
 
 class NeedsLoop(BaseException):
     """An activation found out that it is async. It has built nothing, and can be run again on a loop."""
 
 
 class Activation(ABC):
-    """Builds one instance of each of some classes, in one scope."""
+    """Builds one instance of each of some classes, in one scope. Set `needs_loop` if `run` itself may suspend."""
 
     needs_loop = False
 
     @abstractmethod
-    async def run(self, body: Body, on_loop: bool) -> None:
+    async def run(self, body: Body) -> None:
         """Awaits `body` with the instances, then tears the scope down. The scope sees its exception."""
 
+    def run_async(self, body: Body) -> Coroutine[Any, Any, None]:
+        """Takes the place of `run` on an event loop. Override it only for a container that has a separate async API."""
+        return self.run(body)
+
     async def run_anywhere(self, body: Body, on_loop: bool, loops: Loops) -> None:
+        """For the core: runs it on the caller's thread if it can, and else on one of `loops`."""
         if on_loop or not self.needs_loop:
-            try:
-                return await self.run(body, on_loop)
-            except NeedsLoop:
-                pass
-        return loops.run(self.run(body, True))
+            with suppress(NeedsLoop):
+                return await activate(self, body, on_loop)
+        return loops.run(self.run_async(body))
 
 
 def activate(activation: Activation, body: Body, on_loop: bool) -> Coroutine[Any, Any, None]:
-    """Raises `NeedsLoop` if it cannot do without one."""
-    return activation.run(body, on_loop)
+    """Raises `NeedsLoop` if the activation turns out to be async and there is no loop."""
+    return activation.run_async(body) if on_loop else activation.run(body)
 
 
 class Host:
@@ -47,35 +52,31 @@ class Host:
 
     def __init__(self, activator: Activator | None) -> None:
         self.activator = activator
+        self.asgi_app: Callable[..., Awaitable[None]] | None = None  # its lifespan runs around a standalone worker
+        self.state: dict[str, Any] | None = None  # that of the app's lifespan, while it runs
+        self.has_ended = False
+
+    @property
+    def is_testing(self) -> bool:
+        return False
 
     def activation(self, classes: Sequence[type], *, in_job: bool) -> Activation:
         """`in_job` is false for filters that run where a job is enqueued. Raises `ConfigurationError`."""
-        if self.activator:
-            return _ByActivator(self.activator, classes)
-        for cls in classes:
-            self.check_constructor(cls)
-        return Unassisted(classes)
-
-    def check_constructor(self, cls: type) -> None:
-        """Refuses, at registration, what can already be known not to work."""
-        required = [each.name for each in constructor_parameters(cls) if each.default is each.empty]
-        if required and not self.activator:
-            raise ConfigurationError(
-                f"Nothing can supply {required[0]!r} to {cls.__name__}(). Give the kit an activator=, "
-                "or use the JobKit of jobkit_flask or jobkit_fastapi."
-            )
-
-    def serving(self) -> AbstractAsyncContextManager[object] | None:
-        """What must be running around a standalone worker, if anything."""
-        return None
+        return _ByActivator(self.activator, classes) if self.activator else WithoutArguments(classes)
 
 
-class Unassisted(Activation):
+class WithoutArguments(Activation):
     def __init__(self, classes: Sequence[type]) -> None:
+        for cls in classes:
+            if required := [each.name for each in constructor_parameters(cls) if each.default is each.empty]:
+                fix = "Give the kit an activator=, or use the JobKit of jobkit_flask or jobkit_fastapi."
+                raise cannot_supply(required[0], cls, fix)
         self._classes = classes
 
-    async def run(self, body: Body, on_loop: bool) -> None:
+    async def run(self, body: Body) -> None:
         await body([*map(call, self._classes)])
+
+    run_async = run  # saves a call for each job
 
 
 class _ByActivator(Activation):
@@ -84,13 +85,16 @@ class _ByActivator(Activation):
         self._classes = classes
         self.needs_loop = inspect.isasyncgenfunction(inspect.unwrap(activator))
 
-    async def run(self, body: Body, on_loop: bool) -> None:
+    def run_async(self, body: Body) -> Coroutine[Any, Any, None]:
+        return self.run(body, on_loop=True)
+
+    async def run(self, body: Body, on_loop: bool = False) -> None:
         scopes = [self._activator(cls) for cls in self._classes]
         for scope in scopes:
             if not isinstance(scope, AbstractContextManager | AbstractAsyncContextManager):
                 raise ConfigurationError(
                     f"The activator returned {scope!r}. It must return a context manager that yields the "
-                    f"instance: use @contextmanager, or wrap the instance in {nullcontext.__name__}()."
+                    "instance: use @contextmanager, or wrap the instance in nullcontext()."
                 )
             if not (on_loop or isinstance(scope, AbstractContextManager)):
                 self.needs_loop = True
@@ -114,7 +118,11 @@ def constructor_parameters(cls: type, *, resolved: bool = False) -> list[inspect
             parameters = inspect.signature(cls, eval_str=True).parameters.values()
         except NameError as error:
             raise type_not_found(f"The constructor of {cls.__name__}", str(error)) from None
-    return [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+    return [each for each in parameters if each.kind not in VARIADIC]
+
+
+def cannot_supply(parameter: str, owner: Any, fix: str) -> ConfigurationError:
+    return ConfigurationError(f"Nothing can supply {parameter!r} to {owner.__name__}(). {fix}")
 
 
 def type_not_found(where: str, which: str) -> ConfigurationError:

@@ -1,5 +1,6 @@
 """Prometheus metrics for all the processes that share a store. Needs the `prometheus` extra."""
 
+import os
 from weakref import WeakKeyDictionary
 
 from jobkit_core.extras import needing_extra
@@ -11,7 +12,7 @@ with needing_extra("prometheus", "prometheus_client"):
     from prometheus_client import REGISTRY, CollectorRegistry
 
     from jobkit_core.prometheus.collector import StoreCollector
-    from jobkit_core.prometheus.multiprocess import Copier, UnlessCopied, shared_folder
+    from jobkit_core.prometheus.multiprocess import Copier, UnlessCopied
 
 __all__ = ["instrument"]
 
@@ -30,9 +31,9 @@ def instrument(kit: JobKit, registry: CollectorRegistry | None = REGISTRY) -> No
             raise ConfigurationError(
                 "This registry reports another kit already. Give each its own: instrument(kit, CollectorRegistry())."
             )
-        collector, folder = StoreCollector(lambda: kit.runtime), shared_folder()
-        registry.register(UnlessCopied(collector, registry) if folder else collector)
+        folder = os.environ.get("PROMETHEUS_MULTIPROC_DIR")
+        registry.register(UnlessCopied(kit, registry) if folder else StoreCollector(lambda: kit.runtime))
         if folder and registry is REGISTRY:
             Copier(kit, folder)
         _reported[registry] = kit
-    listen_to(kit)
+    listen_to(kit.sender)

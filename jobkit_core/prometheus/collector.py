@@ -11,8 +11,7 @@ from jobkit_core.api.info import QueueInfo
 from jobkit_core.model.errors import JobKitError
 from jobkit_core.model.job import AWAITING, FAILED, PROCESSING, SCHEDULED
 from jobkit_core.model.times import to_datetime
-from jobkit_core.prometheus.meter import meter_for
-from jobkit_core.prometheus.totals import BUCKETS, EVENTS, MOST_QUEUES, OTHER, Series, Totals, read_totals
+from jobkit_core.prometheus.meter import BUCKETS, EVENTS, MAX_QUEUES, OTHER, Series, Totals, meter_for, read_totals
 from jobkit_core.runtime import Runtime
 from jobkit_core.stores.query import Query
 
@@ -67,7 +66,7 @@ def _of_queues(runtime: Runtime, totals: Totals) -> Iterator[Metric]:
     # A queue that has run empty keeps its series, at zero.
     labelled: dict[str, list[QueueInfo]] = {name: [] for name in totals.waits}
     for queue in runtime.jobs.queues():
-        has_room = queue.name in labelled or len(labelled) < MOST_QUEUES
+        has_room = queue.name in labelled or len(labelled) < MAX_QUEUES
         labelled.setdefault(queue.name if has_room else OTHER, []).append(queue)
     now = to_datetime(runtime.store.now())
     depth = GaugeMetricFamily("jobkit_queue_depth", "Jobs that are due and wait for a worker.", labels=["queue"])

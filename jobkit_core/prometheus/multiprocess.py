@@ -1,14 +1,13 @@
 """Copies the metrics into the files of the client library's multiprocess mode, whose scrapes read nothing else."""
 
 import logging
-import os
 import threading
 import time
 from pathlib import Path
 
 from prometheus_client import Gauge
 from prometheus_client.core import Metric
-from prometheus_client.registry import Collector, CollectorRegistry
+from prometheus_client.registry import CollectorRegistry
 
 from jobkit_core import signals
 from jobkit_core.concurrency.forks import notice_fork, reset_after_fork
@@ -22,12 +21,8 @@ log = logging.getLogger("jobkit")
 _INTERVAL = 5.0
 
 
-def shared_folder() -> str | None:
-    return os.environ.get("PROMETHEUS_MULTIPROC_DIR")
-
-
 class Copier:
-    """Every series becomes a gauge, as the library would add up the counters of all processes."""
+    """Writes every series as a gauge. The totals cover all processes already, and the library would sum counters."""
 
     def __init__(self, kit: JobKit, folder: str) -> None:
         self._kit = kit
@@ -36,7 +31,7 @@ class Copier:
         self._series: set[Gauge] = set()
         self.after_fork()
         reset_after_fork(self)
-        # Not at once: the app is also imported by processes that only fork or run a command.
+        # The thread starts on first use, as the app is also imported by processes that only fork or run a command.
         for signal in (signals.worker_started, signals.job_enqueued):
             signal.connect(self._start, kit.sender, weak=False)
 
@@ -78,23 +73,20 @@ class Copier:
                         name, metric.documentation, list(labels), registry=None, multiprocess_mode="mostrecent"
                     )
                 values[self._gauges[name].labels(**labels) if labels else self._gauges[name]] = value
-        if len(metrics) > 1:  # the store answered. A file cannot drop a series, such as that of a removed queue
+        if len(metrics) > 1:  # the store answered. The files cannot drop a series, so one that is gone becomes 0
             values.update(dict.fromkeys(self._series - values.keys(), 0))
         for series, value in values.items():
             series.set(value)
         self._series.update(values)
 
 
-class UnlessCopied(Collector):
+class UnlessCopied(StoreCollector):
     """A registry that reads the files too must not report each series twice."""
 
-    def __init__(self, collector: StoreCollector, registry: CollectorRegistry) -> None:
-        self._collector = collector
+    def __init__(self, kit: JobKit, registry: CollectorRegistry) -> None:
+        super().__init__(lambda: kit.runtime)
         self._registry = registry
         self._asking = threading.local()
-
-    def describe(self) -> list[Metric]:
-        return self._collector.describe()
 
     def collect(self) -> list[Metric]:
         if getattr(self._asking, "now", False):
@@ -104,4 +96,4 @@ class UnlessCopied(Collector):
             is_copied = any(metric.name == UP for metric in self._registry.collect())
         finally:
             self._asking.now = False
-        return [] if is_copied else self._collector.collect()
+        return [] if is_copied else super().collect()

@@ -1,5 +1,5 @@
 import asyncio
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from unittest.mock import create_autospec
 
 import pytest
@@ -148,6 +148,28 @@ def test_a_generator_factory_commits_only_for_a_job_that_succeeds(app, make_kit,
     kit.drain(raise_errors=False)
     assert ends == ["committed", "rolled back", "committed"]
     assert [each.error and each.error.type for each in kit.jobs.find()] == ["ConnectionError", "RuntimeError", None]
+
+
+@on_memory
+def test_svcs_keeps_its_open_services_where_jobkit_looks_for_them(app, make_kit):
+    make_kit()
+    service = ExitStack()
+    svcs.flask.register_factory(app, Mailer, lambda: service)
+    with app.app_context():
+        svcs.flask.get(Mailer)
+        assert [each for _, each in g.svcs_container._on_close] == [service]
+
+
+@on_memory
+def test_a_returned_job_is_written_by_the_apps_json_provider(app, make_kit):
+    kit, seen = make_kit(), []
+    job_id = kit.jobs.enqueue(Task("é"))
+    app.json.ensure_ascii = False
+    app.get("/")(lambda: (current_jobs.get(job_id), {"X-Shop": "north"}))
+    app.after_request(lambda response: seen.append(response.json["id"]) or response)
+    answer = app.test_client().get("/")
+    assert (answer.mimetype, answer.headers["X-Shop"], seen) == ("application/json", "north", [job_id])
+    assert answer.data == app.json.response(kit.jobs.get(job_id)).data
 
 
 @on_memory

@@ -177,8 +177,9 @@ def test_a_thread_that_outlives_its_server_is_put_back_without_counting_as_a_cra
 
 
 @only_on("sqlite")
-def test_the_reloader_runs_one_worker(serve, client):
-    parent = serve("flask run", "--debug")
+@pytest.mark.parametrize("server", ["flask run", "app.run"])
+def test_the_reloader_runs_one_worker(serve, client, server):
+    parent = serve(server, env={"FLASK_DEBUG": "1"})
     ran_in = client.wait(client.enqueue(Quick()), PATIENCE).result
     assert [each.pid for each in client.workers()] == [ran_in] != [parent.pid]
 

@@ -55,6 +55,16 @@ def test_fastapis_own_root_path_is_in_links_though_not_in_requests(closing):
     assert not app.openapi()["paths"]
 
 
+@pytest.mark.parametrize("host", ["fastapi"])
+@pytest.mark.parametrize("prefix", ["", "/ops"])
+def test_paths_that_only_begin_like_a_page_are_left_to_the_app(mount, prefix):
+    _, browser = mount(prefix=prefix)
+    paths = [f"{prefix}/jobs-report", f"{prefix}/queues/mine", "/ops-report"]
+    for path in paths:
+        browser.app.get(path)(lambda: "own")
+    assert [browser.client.get(path).text for path in paths] == ['"own"'] * 3
+
+
 @pytest.mark.parametrize("host", ["flask"])
 def test_a_flask_app_can_link_to_it_and_mount_a_second(mount):
     kit, browser = mount()

@@ -1,6 +1,7 @@
 """What a job's stored log lines and errors hold, and what they must not."""
 
 import logging
+import pickle
 import runpy
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -46,6 +47,37 @@ def after_logging_and_raising(text):
         raise RuntimeError(text)
 
     return outcome_of(JobKit(url="memory://", handlers=[handler_for(Task, run)], defaults={"retries": 0}))
+
+
+@on_memory
+def test_a_logger_that_does_not_propagate_has_the_fields_and_extra_wins(make_kit, caplog, monkeypatch):
+    monkeypatch.setattr(log, "propagate", False)
+    monkeypatch.setattr(log, "handlers", [caplog.handler])
+    info = outcome_of(make_kit(lambda job, ctx: log.info("paid", extra={"job_name": "mine"})))
+    [record] = [each for each in caplog.records if each.name == "billing"]
+    assert logging.Formatter("%(job_id)s %(job_name)s", defaults={"job_id": "-"}).format(record) == f"{info.id} mine"
+    assert "job_id" in vars(record)
+    assert b"jobkit" not in pickle.dumps(record).replace(record.pathname.encode(), b"").replace(b"jobkit-", b"")
+    assert info.history[-1].logs == ["INFO billing: paid"]
+
+
+@on_memory
+@pytest.mark.parametrize("chains", [True, False])
+def test_the_apps_own_record_factory_works_beside_jobkits(make_kit, caplog, request, chains):
+    kit = make_kit(lambda job, ctx: log.info("paid"))
+    kit.drain()
+    previous = logging.getLogRecordFactory()
+    request.addfinalizer(lambda: logging.setLogRecordFactory(previous))
+
+    def factory(*arguments, **keywords):
+        record = (previous if chains else logging.LogRecord)(*arguments, **keywords)
+        record.shop = "north"
+        return record
+
+    logging.setLogRecordFactory(factory)
+    info = outcome_of(kit)
+    assert [(each.shop, each.job_id) for each in caplog.records if each.name == "billing"] == [("north", info.id)]
+    assert info.history[-1].logs == ["INFO billing: paid"]
 
 
 def test_an_http_clients_request_leaves_no_key_in_the_store(make_kit, api, caplog):

@@ -3,12 +3,12 @@
 import logging
 import re
 
-# Actions characters, lone surrogates, line separators, and the marks that reorder text.
+# Control characters, lone surrogates, line separators, and the marks that reorder text.
 _ACTIVE = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff\u2028-\u202e\u2066-\u2069]")
 
 
 def printable(text: object, *, lines: bool = False) -> str:
-    """Shows each actions character as its escape. With `lines`, line breaks and tabs stay."""
+    """Shows each control character as its escape. With `lines`, line breaks and tabs stay."""
     kept = "\n\t" if lines else ""
     return _ACTIVE.sub(lambda found: found[0] if found[0] in kept else ascii(found[0])[1:-1], str(text))
 

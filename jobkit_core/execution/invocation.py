@@ -15,6 +15,7 @@ from types import CoroutineType
 from typing import Any, NoReturn
 
 from jobkit_core.api.filters import Filter, PerformedEvent, PerformingEvent
+from jobkit_core.concurrency.forks import reset_after_fork
 from jobkit_core.concurrency.threads import Loops, Threads
 from jobkit_core.execution.attempt import Attempt
 from jobkit_core.execution.context import AttemptContext
@@ -41,7 +42,11 @@ class Invoker:
         self._deadlines = deadlines
         self._decider = decider
         self._run_isolated = run_isolated
-        self._pid = os.getpid()
+        self._is_in_forked_child = False
+        reset_after_fork(self)
+
+    def after_fork(self) -> None:
+        self._is_in_forked_child = True
 
     async def invoke(self, ctx: AttemptContext, record: object, on_loop: bool) -> Invocation:
         attempt, invocation = ctx.current, Invocation(record)
@@ -97,7 +102,7 @@ class Invoker:
 
     def _end_work(self, attempt: Attempt, invocation: Invocation, error: BaseException | None) -> None:
         """From here on nothing interrupts the attempt, and a request to stop that comes later is too late."""
-        if os.getpid() != self._pid:
+        if self._is_in_forked_child:
             _exit_forked_child(error)
         if attempt.plan.job_type.options.timeout:
             self._deadlines.forget(attempt)
@@ -144,7 +149,7 @@ class Invoker:
                 result = context.run(handle, *arguments)
             except BaseException as raised:
                 error = raised
-            if os.getpid() != self._pid:
+            if self._is_in_forked_child:
                 _exit_forked_child(error)
             done.set_result((result, error))
 

@@ -1,7 +1,9 @@
 """A job as stores keep it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from enum import StrEnum
+from operator import attrgetter
 from typing import Any, TypedDict, Unpack, cast
 
 from pydantic_core import from_json, to_json
@@ -74,7 +76,7 @@ class Job:
     owner: str | None
     token: str | None
     unsettled: bool  # its effect on other jobs, or theirs on it, is yet to be applied
-    parked_on: str | None  # the limit that it waits for
+    parked_on: str | None  # the limit that blocks it
     unique_key: str | None
     result: str | None  # JSON
     error: str | None  # JSON
@@ -95,7 +97,7 @@ class Job:
     payload: str | None  # what the handler gets, where that is not `args`
 
     def copy(self) -> "Job":
-        return Job(*update_values(self) + fixed_values(self))
+        return Job(*all_values(self))
 
     @property
     def is_batch(self) -> bool:
@@ -108,15 +110,10 @@ class Job:
     @property
     def characters(self) -> int:
         """The length of the fields that can be long."""
-        return (
-            len(self.args)
-            + len(self.history)
-            + len(self.payload or "")
-            + len(self.result or "")
-            + len(self.error or "")
-            + len(self.headers or "")
-            + len(self.notes or "")
-        )
+        size = len(self.args) + len(self.history)
+        if self.payload or self.result or self.error or self.headers or self.notes:
+            size += sum(map(len, filter(None, (self.payload, self.result, self.error, self.headers, self.notes))))
+        return size
 
     @property
     def parent_ids(self) -> list[str]:
@@ -139,22 +136,6 @@ FIELDS = tuple(field.name for field in fields(Job))
 UPDATE_FIELDS = FIELDS[: FIELDS.index("name")]
 
 
-# These run several times for each job, and spelt out they take half the time of `attrgetter`.
-# fmt: off
-def update_values(job: Job) -> tuple[Any, ...]:
-    return (
-        job.id, job.version, job.state, job.run_at, job.started_at, job.finished_at, job.attempts, job.owner, job.token,
-        job.unsettled, job.parked_on, job.unique_key, job.result, job.error, job.history, job.notes,
-    )
-
-
-def fixed_values(job: Job) -> tuple[Any, ...]:
-    return (
-        job.name, job.queue, job.priority, job.created_at, job.tenant, job.correlation_id, job.batch_id,
-        job.idempotency_key, job.parents, job.headers, job.args, job.payload,
-    )
-# fmt: on
-
-
-def all_values(job: Job) -> tuple[Any, ...]:
-    return update_values(job) + fixed_values(job)
+all_values: Callable[[Job], tuple[Any, ...]] = attrgetter(*FIELDS)
+update_values: Callable[[Job], tuple[Any, ...]] = attrgetter(*UPDATE_FIELDS)
+fixed_values: Callable[[Job], tuple[Any, ...]] = attrgetter(*FIELDS[len(UPDATE_FIELDS) :])

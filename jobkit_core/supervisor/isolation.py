@@ -22,8 +22,7 @@ from jobkit_core.model.transitions import Outcome
 from jobkit_core.runtime import Runtime
 from jobkit_core.supervisor.messages import Failed, Options
 from jobkit_core.supervisor.processes import OwnedProcess
-from jobkit_core.supervisor.startup import failure_of, load_app
-from jobkit_core.worker.stop_signals import on_stop_signals
+from jobkit_core.supervisor.startup import run_with_app
 
 _POLL_INTERVAL = 0.05
 _TIME_TO_OBEY = 0.5  # then the process is killed
@@ -60,7 +59,7 @@ class IsolatedProcesses:
         is_healthy = False
         try:
             if not process:
-                process = OwnedProcess(_serve, self._options)
+                process = OwnedProcess(run_with_app, self._options, f"{__name__}:{IsolatedProcess.__name__}")
                 _receive(process, attempt, 0)  # that it is ready
             on_start()
             process.tell(_Run(attempt.job, attempt.started_at))
@@ -144,71 +143,54 @@ def _receive(process: OwnedProcess, attempt: Attempt, kill_at: float | None) -> 
     return message
 
 
-def _serve(pipe: Connection, options: Options) -> None:
-    """An isolated process's life."""
-    runner = _Runner(pipe)
-    with on_stop_signals(runner.stopping.set):  # the worker says when to stop, but failures are now put down to that
-        try:
-            runtime = load_app(options)
-            runtime.check_handlers()
-            with runtime.lifespan.around_a_worker():
-                runner.run(runtime)
-        except BaseException as error:
-            runner.tell(failure_of(error))
+class IsolatedProcess:
+    """The other end of the pipe. It runs one attempt at a time, on its main thread."""
 
-
-def _has_read_clock(runtime: Runtime) -> bool:
-    """An attempt's outcome is timed by the store's clock."""
-    try:
-        return bool(runtime.store.now())
-    except StoreUnavailable:
-        return False
-
-
-class _Runner:
-    def __init__(self, pipe: Connection) -> None:
+    def __init__(self, pipe: Connection, options: Options, runtime: Runtime, was_signalled: Callable[[], bool]) -> None:
         self._pipe = pipe
-        self._sending = threading.RLock()
+        self._runtime = runtime
+        deadlines = Deadlines(runtime.threads, lambda: None, None)  # never used, as the worker times the attempts
+        # The worker says when to stop. A signal here only explains why a subprocess has failed.
+        self._executor = runtime.build_executor(runtime.loops, deadlines, was_signalled)
+        self._sending = threading.Lock()
         self._attempts: Queue[Attempt | None] = Queue()
         self._running: Attempt | None = None
-        self.stopping = threading.Event()
 
-    def run(self, runtime: Runtime) -> None:
-        while not _has_read_clock(runtime):  # an outage must not fail an attempt that has not begun
+    def run(self) -> None:
+        while not self._has_read_clock():  # an outage must not fail an attempt that has not begun
             time.sleep(_POLL_INTERVAL)
-        deadlines = Deadlines(runtime.threads, lambda: None, None)  # unused, as the worker times the attempts
-        executor = runtime.build_executor(runtime.loops, deadlines, self.stopping.is_set)
-        start_thread("worker-link", lambda: self._listen(runtime))
-        self.tell(None)
-        while attempt := self._attempts.get():
-            outcome = executor.execute_now(attempt, runtime.loops)
-            assert isinstance(outcome, Outcome), "an attempt that has started is never put back"
-            memory = psutil.Process().memory_info().rss
-            with self._sending:
-                self._running = None
-                self.tell(_Done(outcome, memory))
+        with self._runtime.lifespan.around_a_worker():
+            start_thread("worker-link", self._listen)
+            self._pipe.send(None)
+            while attempt := self._attempts.get():
+                outcome = self._executor.execute_now(attempt, self._runtime.loops)
+                assert isinstance(outcome, Outcome), "an attempt that has started is never put back"
+                with self._sending:
+                    self._running = None
+                    self._pipe.send(_Done(outcome, psutil.Process().memory_info().rss))
 
-    def tell(self, message: object) -> None:
-        with self._sending, suppress(OSError):  # the worker is gone, which `_listen` deals with
-            self._pipe.send(message)
+    def _has_read_clock(self) -> bool:
+        """An attempt's outcome is timed by the store's clock."""
+        try:
+            return bool(self._runtime.store.now())
+        except StoreUnavailable:
+            return False
 
-    def _listen(self, runtime: Runtime) -> None:
+    def _listen(self) -> None:
         reported = _Report(None, None)
         with suppress(EOFError, OSError):
             while True:
                 match self._pipe.recv() if self._pipe.poll(_POLL_INTERVAL * 4) else None:
-                    case _Run(job, started_at) if plan := runtime.plans.get(job.name):
-                        self._running = Attempt(job, plan, math.inf, started_at)
+                    case _Run(job, started_at) if plan := self._runtime.plans.get(job.name):
+                        self._running, reported = Attempt(job, plan, math.inf, started_at), _Report(None, None)
                         self._attempts.put(self._running)
-                        reported = _Report(None, None)
                     case _Run(job):
-                        self.tell(Failed(f"The app's code has changed, and has no handler for {job.name}.", 1))
+                        self._pipe.send(Failed(f"The app's code has changed, and has no handler for {job.name}.", 1))
                     case Stop() as reason if attempt := self._running:
                         attempt.stop(reason)
                 with self._sending:
                     if attempt := self._running:
                         notes = None if attempt.row_is_frozen else attempt.notes
-                        report = _Report(notes, attempt.logs.copy() if attempt.logs else None)
-                        if report != reported:
-                            self.tell(reported := report)
+                        if (report := _Report(notes, attempt.logs.copy() if attempt.logs else None)) != reported:
+                            self._pipe.send(reported := report)
         self._attempts.put(None)

@@ -15,12 +15,13 @@ from jobkit_core.concurrency.backoff import backoff
 from jobkit_core.supervisor.messages import Failed, Options, Rescue, Retiring, Started, Stop, Stopped
 from jobkit_core.supervisor.processes import OwnedProcess, reap_strangers
 from jobkit_core.supervisor.stalls import StallWatch
+from jobkit_core.supervisor.startup import run_with_app
 from jobkit_core.supervisor.vitals import Vitals
-from jobkit_core.supervisor.worker_process import run_worker_process
 from jobkit_core.worker.stop_signals import on_stop_signals
 
 log = logging.getLogger("jobkit")
 
+_WORKER_PROCESS = "jobkit_core.supervisor.worker_process:WorkerProcess"
 _TICK = 0.1
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.25, 10.0
 _STEADY_AFTER = 30.0
@@ -37,7 +38,7 @@ def _watch_code() -> Iterator[set[tuple[watchfiles.Change, str]]]:
 
 
 @dataclass
-class _Seat:
+class _Position:
     """One of `--processes`."""
 
     child: "_Child | None" = None
@@ -47,11 +48,12 @@ class _Seat:
 
 
 class _Child:
-    def __init__(self, options: Options, seat: _Seat, rescues: list[Rescue], banner: bool) -> None:
+    def __init__(self, options: Options, position: _Position, rescues: list[Rescue], banner: bool) -> None:
         self.vitals = Vitals()
-        self.process = OwnedProcess(run_worker_process, options, self.vitals, rescues, seat.pause, banner)
+        arguments = self.vitals, rescues, position.pause, banner
+        self.process = OwnedProcess(run_with_app, options, _WORKER_PROCESS, *arguments)
         self.pipe = self.process.pipe
-        self.seat = seat
+        self.position = position
         self.born_at = time.monotonic()
         self.replace_at = self.kill_at = math.inf
         self.grace_ends_at: float | None = None
@@ -90,7 +92,7 @@ class _Child:
 class Supervisor:
     def __init__(self, options: Options) -> None:
         self._options = options
-        self._seats = [_Seat() for _ in range(options.processes)]
+        self._positions = [_Position() for _ in range(options.processes)]
         self._children: list[_Child] = []
         self._rescues: dict[Rescue, StallWatch] = {}
         self._changes = _watch_code() if options.reload else None
@@ -102,7 +104,7 @@ class Supervisor:
         """Returns the exit code."""
         with on_stop_signals(self._count_signal):
             try:
-                while self._children or (self._seats and not self._signals):
+                while self._children or (self._positions and not self._signals):
                     self._step()
             finally:
                 for child in self._children:
@@ -119,33 +121,33 @@ class Supervisor:
             self._stop_children()
         else:
             self._reload_if_changed()
-            self._fill_seats()
+            self._fill_positions()
         if self._children and not any(child.pipe.closed for child in self._children):
             wait([child.pipe for child in self._children], _TICK)
         else:
             time.sleep(_TICK / 10 if self._children else _TICK)
         reap_strangers([child.process for child in self._children])
         for child in list(self._children):
-            ended = child.process.has_ended()  # asked first, so that its last words are read
+            ended = child.process.has_ended()  # asked first, so that its last messages are read
             self._listen(child)
             if ended:
-                self._bury(child)
+                self._clean_up_after(child)
             else:
                 child.kill_if_due()
 
-    def _fill_seats(self) -> None:
+    def _fill_positions(self) -> None:
         now = time.monotonic()
-        for seat in self._seats:
-            if seat.child:
-                # One predecessor at most lingers for each seat, so the processes cannot pile up.
-                is_crowded = sum(child.seat is seat for child in self._children) > 1
-                is_due = now >= seat.child.replace_at and not (is_crowded or self._options.burst)
+        for position in self._positions:
+            if position.child:
+                # One predecessor at most lingers for each position, so the processes cannot pile up.
+                is_crowded = sum(child.position is position for child in self._children) > 1
+                is_due = now >= position.child.replace_at and not (is_crowded or self._options.burst)
             else:
-                is_due = now >= seat.start_at
+                is_due = now >= position.start_at
             if is_due:
-                banner = not self._has_started and seat is self._seats[0]
-                seat.child, seat.pause = _Child(self._options, seat, list(self._rescues), banner), 0.0
-                self._children.append(seat.child)
+                banner = not self._has_started and position is self._positions[0]
+                position.child, position.pause = _Child(self._options, position, list(self._rescues), banner), 0.0
+                self._children.append(position.child)
 
     def _listen(self, child: _Child) -> None:
         try:
@@ -167,7 +169,7 @@ class Supervisor:
         except (EOFError, OSError):
             child.pipe.close()
 
-    def _bury(self, child: _Child) -> None:
+    def _clean_up_after(self, child: _Child) -> None:
         self._children.remove(child)
         child.pipe.close()
         if child.started and child.stalls:
@@ -179,12 +181,12 @@ class Supervisor:
             self._rescues[rescue] = child.stalls
             for other in self._children:
                 other.process.tell(rescue)
-        seat, was_current = child.seat, child.seat.child is child
+        position, was_current = child.position, child.position.child is child
         if was_current:
-            seat.child = None
+            position.child = None
         if (child.stopped or child.was_stalled) and not child.failed:
             if child.stopped and child.stopped.ran_out:
-                self._seats = [each for each in self._seats if each is not seat]
+                self._positions = [each for each in self._positions if each is not position]
             return
         if self._exit_code:
             return  # its siblings most likely failed alike
@@ -198,20 +200,20 @@ class Supervisor:
             self._plan_restart(child)
 
     def _plan_restart(self, child: _Child) -> None:
-        seat, now = child.seat, time.monotonic()
+        position, now = child.position, time.monotonic()
         if not child.started and self._changes:
             log.info("Waiting for a change in the code")
-            seat.start_at = math.inf
+            position.start_at = math.inf
         elif not self._has_started or (self._options.burst and (child.failed or not child.started)):
             self._exit_code, self._signals = child.failed.exit_code if child.failed else 1, 1
         else:
             if child.started and now - child.born_at > _STEADY_AFTER:
-                seat.restarts = 0
-            pause = backoff(seat.restarts, _FIRST_BACKOFF, _LONGEST_BACKOFF) if seat.restarts else 0
-            seat.restarts += 1
+                position.restarts = 0
+            pause = backoff(position.restarts, _FIRST_BACKOFF, _LONGEST_BACKOFF) if position.restarts else 0
+            position.restarts += 1
             log.info("Another worker process takes over in %g s", pause)
             # Where there are jobs to rescue, the next child starts now, rescues them, and only then waits.
-            seat.start_at, seat.pause = (now, pause) if child.started else (now + pause, 0.0)
+            position.start_at, position.pause = (now, pause) if child.started else (now + pause, 0.0)
 
     def _stop_children(self) -> None:
         if self._obeyed < self._signals:
@@ -228,5 +230,5 @@ class Supervisor:
             for child in self._children:
                 child.stop(hurry=False)
                 child.replace_at = 0.0
-            for seat in self._seats:
-                seat.start_at = seat.restarts = 0
+            for position in self._positions:
+                position.start_at = position.restarts = 0

@@ -1,32 +1,27 @@
-"""A worker process's life: it rescues, works until it is stopped or worn out, and hands over."""
+"""A worker process's life: it rescues jobs, works until it is stopped or due for replacement, and exits."""
 
 import atexit
-import faulthandler
 import logging
 import os
-import signal
-import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
-from queue import Empty
+from queue import Empty, Queue
 
 import click
 import psutil
 
+from jobkit_core.concurrency.threads import start_thread
 from jobkit_core.model.errors import ConfigurationError
 from jobkit_core.runtime import Runtime
 from jobkit_core.supervisor.isolation import IsolatedProcesses
-from jobkit_core.supervisor.link import Link
-from jobkit_core.supervisor.messages import Options, Rescue, Retiring, Started, Stopped
+from jobkit_core.supervisor.messages import Options, Rescue, Retiring, Started, Stop, Stopped
 from jobkit_core.supervisor.processes import suspend_descendants
 from jobkit_core.supervisor.stalls import rescue_as_told
-from jobkit_core.supervisor.startup import STANDARD_ERROR, failure_of, load_app
-from jobkit_core.supervisor.vitals import Vitals
+from jobkit_core.supervisor.vitals import PULSE_INTERVAL, Vitals
 from jobkit_core.terminal import printable
 from jobkit_core.worker.running import RunningWorker
-from jobkit_core.worker.stop_signals import on_stop_signals
 from jobkit_core.worker.worker import tuned_interpreter
 
 log = logging.getLogger("jobkit")
@@ -34,80 +29,78 @@ log = logging.getLogger("jobkit")
 _MOST_LISTED = 8
 
 
-def run_worker_process(
-    pipe: Connection, options: Options, vitals: Vitals, rescues: list[Rescue], pause: float, banner: bool
-) -> None:
-    if sys.platform != "win32":
-        # For the supervisor to ask where a stall is. This process has no terminal that would send it.
-        faulthandler.register(signal.SIGWINCH, STANDARD_ERROR)
-    link = Link(pipe, vitals, rescues)
-    with on_stop_signals(link.stop):
-        try:
-            runtime = load_app(options)
-            WorkerProcess(runtime, options, link).work(pause, banner)
-        except BaseException as error:
-            link.tell(failure_of(error))
-
-
 class WorkerProcess:
-    def __init__(self, runtime: Runtime, options: Options, link: Link) -> None:
-        self._runtime = runtime
-        self._options = options
-        self._link = link
-        self._isolated = IsolatedProcesses(options)
-        self._settings = runtime.worker_settings(options.name, options.queues, options.concurrency)
-        if options.processes > 1 and not self._runtime.store.durable:
+    def __init__(self, pipe: Connection, options: Options, runtime: Runtime, was_signalled: Callable[[], bool]) -> None:
+        if options.processes > 1 and not runtime.store.durable:
             raise ConfigurationError("Processes cannot share memory://. Set JOBKIT_URL to another store.")
-        runtime.check_handlers()
+        self._pipe = pipe
+        self._options = options
+        self._runtime = runtime
+        self._was_signalled = was_signalled
+        self._settings = runtime.worker_settings(options.name, options.queues, options.concurrency)
+        self._isolated = IsolatedProcesses(options)
+        # Not a SimpleQueue: on Python 3.11, a signal near the end of its timeout can make `get` wait for ever.
+        self._rescues: Queue[Rescue] = Queue()
+        self._was_told_to_stop = self._must_hurry = False
 
-    def work(self, pause: float, banner: bool) -> None:
-        link = self._link
+    def run(self, vitals: Vitals, rescues: list[Rescue], pause: float, banner: bool) -> None:
+        for rescue in rescues:
+            self._rescues.put(rescue)
+        start_thread("supervisor", lambda: self._listen(vitals))
         if banner:
             click.echo(self._banner(), err=True)
         start_at = time.monotonic() + pause
         self._rescue_or_wait(0)
-        while time.monotonic() < start_at and not link.stopping:
+        while time.monotonic() < start_at and not self._is_stopping():
             self._rescue_or_wait(0.05)
-        if link.stopping:
-            return link.tell(Stopped(ran_out=False))
-        with self._runtime.lifespan.around_a_worker():
-            worker = self._runtime.build_worker(
-                self._settings, lambda: link.stopping, shared_deadlines=link.vitals, run_isolated=self._isolated.run
-            )
-            worker.claimer.most = self._options.max_jobs or worker.claimer.most
-            worker.register()
-            settings = self._runtime.settings.model_copy(update={"backup": False})  # a function may not pickle
-            link.tell(Started(worker.id, os.getpid(), settings, self._runtime.folder))
-            worker.start()
-            ran_out = False
-            try:
-                with tuned_interpreter(worker):
-                    ran_out = self._serve(worker)
-            finally:
-                worker.begin_stop()
-                worker.finish_stop(hurry=lambda: link.hurry or self._has_only_stuck_jobs(worker))
-                if not link.stopping:
-                    worker.keep_jobs_at_exit()
-                elif worker.slots.busy:
-                    atexit.register(suspend_descendants)  # it runs before those jobs are handed back
-                link.tell(Stopped(ran_out))
-                self._isolated.close()
-        return None
+        if self._is_stopping():
+            self._tell(Stopped(ran_out=False))
+        else:
+            with self._runtime.lifespan.around_a_worker():
+                self._work(vitals)
+
+    def _work(self, vitals: Vitals) -> None:
+        runtime = self._runtime
+        worker = runtime.build_worker(
+            self._settings, self._is_stopping, shared_deadlines=vitals, run_isolated=self._isolated.run
+        )
+        worker.claimer.most = self._options.max_jobs or worker.claimer.most
+        worker.register()
+        settings = runtime.settings.model_copy(update={"backup": False})  # a function may not pickle
+        self._tell(Started(worker.id, os.getpid(), settings, runtime.folder))
+        worker.start()
+        ran_out = False
+        try:
+            with tuned_interpreter(worker):
+                ran_out = self._serve(worker)
+        finally:
+            worker.begin_stop()
+            worker.finish_stop(hurry=lambda: self._must_hurry or len(worker.lease.stuck) >= worker.slots.busy > 0)
+            if not self._is_stopping():
+                worker.keep_jobs_at_exit()
+            elif worker.slots.busy:
+                atexit.register(suspend_descendants)  # it runs before those jobs are handed back
+            self._tell(Stopped(ran_out))
+            self._isolated.close()
 
     def _serve(self, worker: RunningWorker) -> bool:
         """Returns whether a burst ran out of jobs."""
         burst = self._options.burst
-        while not self._link.stopping:
+        while not (self._is_stopping() or worker.lease.stuck):
             ran_out = burst and worker.has_run_out()
-            if worker.lease.stuck or (wear := self._wear(worker)):
-                self._retire(worker, None if worker.lease.stuck else wear)
+            if reason := self._limit_reached(worker):
+                self._retire(worker, reason)
                 break
-            if ran_out and self._link.rescues.empty():
+            if ran_out and self._rescues.empty():
                 return True
             self._rescue_or_wait(0.01 if burst or self._options.max_jobs else 0.1)
+        if not self._is_stopping() and (stuck := worker.lease.stuck):
+            jobs = ", ".join(f"{each.job.name} {each.job.id}" for each in stuck)
+            log.warning("Worker %s will be replaced: %s was told to stop and does not", worker.id, jobs)
+            self._tell(Retiring(0))
         return False
 
-    def _wear(self, worker: RunningWorker) -> str | None:
+    def _limit_reached(self, worker: RunningWorker) -> str | None:
         if worker.claimer.claimed == worker.claimer.most and len(worker.lease.held) <= worker.slots.busy:
             return "it has reached --max-jobs"
         most = self._options.max_memory
@@ -116,29 +109,39 @@ class WorkerProcess:
             return f"it uses {used >> 20} MB, which is over --max-memory"
         return None
 
-    def _retire(self, worker: RunningWorker, wear: str | None) -> None:
-        if wear:
-            log.info("Worker %s will be replaced: %s", worker.id, wear)
-            self._link.tell(Retiring(self._runtime.settings.shutdown_timeout))
-            worker.stop_claiming()
-            # With no time limit, or a long job might be cut short by every process in turn.
-            while worker.slots.busy and not (worker.lease.stuck or self._link.stopping):
-                self._rescue_or_wait(0.01)
-        if stuck := worker.lease.stuck:
-            jobs = ", ".join(f"{each.job.name} {each.job.id}" for each in stuck)
-            log.warning("Worker %s will be replaced: %s was told to stop and does not", worker.id, jobs)
-            self._link.tell(Retiring(0))
-
-    @staticmethod
-    def _has_only_stuck_jobs(worker: RunningWorker) -> bool:
-        return len(worker.lease.stuck) >= worker.slots.busy
+    def _retire(self, worker: RunningWorker, reason: str) -> None:
+        log.info("Worker %s will be replaced: %s", worker.id, reason)
+        self._tell(Retiring(self._runtime.settings.shutdown_timeout))
+        worker.stop_claiming()
+        # With no time limit, or a long job might be cut short by every process in turn.
+        while worker.slots.busy and not (worker.lease.stuck or self._is_stopping()):
+            self._rescue_or_wait(0.01)
 
     def _rescue_or_wait(self, timeout: float) -> None:
         self._isolated.end_idle()
         with suppress(Empty):
-            while rescue := self._link.rescues.get(timeout=timeout):
+            while rescue := self._rescues.get(timeout=timeout):
                 rescue_as_told(self._runtime, rescue)
-                self._link.tell(rescue)
+                self._tell(rescue)
+
+    def _is_stopping(self) -> bool:
+        return self._was_told_to_stop or self._was_signalled()
+
+    def _tell(self, report: object) -> None:
+        with suppress(OSError):  # the supervisor is gone, which `_listen` deals with
+            self._pipe.send(report)
+
+    def _listen(self, vitals: Vitals) -> None:
+        """Only an order hurries a stop, since one signal to every process arrives here and as an order too."""
+        with suppress(EOFError, OSError):
+            while True:
+                vitals.beat()  # this thread stands still while native code holds the interpreter lock
+                match self._pipe.recv() if self._pipe.poll(PULSE_INTERVAL) else None:
+                    case Stop(hurry):
+                        self._was_told_to_stop, self._must_hurry = True, self._must_hurry or hurry
+                    case Rescue() as rescue:
+                        self._rescues.put(rescue)
+        self._was_told_to_stop = self._must_hurry = True
 
     def _banner(self) -> str:
         runtime, settings, processes = self._runtime, self._settings, self._options.processes

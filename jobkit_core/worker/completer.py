@@ -49,19 +49,19 @@ class EndingWriter:
     def write(self, attempts: Sequence[Attempt]) -> tuple[FollowUp, list[Attempt]]:
         """Also returns the attempts to try again. One that has lost its job is dropped."""
         by_id = {attempt.job.id: attempt for attempt in attempts}
-        outcomes = {job_id: each.ending for job_id, each in by_id.items() if isinstance(each.ending, Outcome)}
-        committed = {job_id: outcome.stored for job_id, outcome in outcomes.items() if outcome.stored}
+        committed = [each.ending.stored for each in attempts if type(each.ending) is Outcome and each.ending.stored]
+        stored_ids = {job.id for job, _ in committed}
         ends, batches = self._workflows.flag_batches(
-            [(each.job, each.end) for job_id, each in by_id.items() if job_id not in committed]
+            [(each.job, each.end) for job_id, each in by_id.items() if job_id not in stored_ids]
         )
         changes, locked = reapply(self._store, ends)
-        changes += committed.values()
+        changes += committed
         again = [by_id[job.id] for job, _ in locked]
         if len(by_id) < len(attempts):  # an attempt that lost its lease, and the one that took its place
             again += [attempt for attempt in attempts if by_id[attempt.job.id] is not attempt]
         jobs = [new for _, new in changes]
         self._wakeups.stored(jobs)
-        self._count(jobs, by_id, outcomes)
+        self._count(jobs, by_id)
         observed = []
         if self._observers.watch_changes(jobs):  # nobody was told of a claim that never started
             observed = [
@@ -81,17 +81,18 @@ class EndingWriter:
         except JobKitError as error:
             log.warning("The last attempts are missing from the statistics: %s", error)
 
-    def _count(self, jobs: list[Job], attempts: dict[str, Attempt], outcomes: dict[str, Outcome]) -> None:
+    def _count(self, jobs: list[Job], attempts: dict[str, Attempt]) -> None:
         """A snooze, a cancel or a shutdown is neither a success nor a failure."""
         endings = [
             (
                 job.tenant,
                 job.name,
                 SUCCEEDED if job.state == SUCCEEDED else FAILED if job.state in FINISHED else RETRIED,
-                duration_class(outcome.at - (attempts[job.id].started_at or outcome.at)),
+                duration_class(outcome.at - (attempt.started_at or outcome.at)),
             )
             for job in jobs
-            if (outcome := outcomes.get(job.id)) and (job.state == SUCCEEDED or outcome.error)
+            if type(outcome := (attempt := attempts[job.id]).ending) is Outcome
+            and (job.state == SUCCEEDED or outcome.error)
         ]
         if endings:
             self.statistics.add(endings, self._store.known_now())

@@ -8,7 +8,7 @@ import psutil
 
 from jobkit_core import StoreUnavailable, signals
 from jobkit_core.execution.attempt import Attempt
-from jobkit_core.maintenance import scheduler
+from jobkit_core.maintenance.rescuer import Rescuer
 from jobkit_core.model import transitions
 from jobkit_core.worker.lease import Lease
 from jobkit_core.workflows.settling import Workflows
@@ -40,10 +40,12 @@ def remove(safeguard):
     if safeguard == "fencing":
         end = Attempt.end
         Attempt.end = lambda self, job: (
-            transitions.conclude(job, self.started_at, self.outcome) if self.outcome else end(self, job)
+            transitions.conclude(job, self.started_at, self.ending)
+            if type(self.ending) is transitions.Outcome
+            else end(self, job)
         )
     elif safeguard == "rescue":
-        scheduler.rescue_silent = lambda *_: None
+        Rescuer.rescue_dead_workers = lambda *_: None
     elif safeguard == "settling":
         Workflows.settle = Workflows.settle_leftovers = lambda *_: None
 

@@ -121,6 +121,19 @@ def test_a_killed_supervisor_leaves_no_orphan_and_no_job_behind(start_worker, cl
     assert (client.get(job_id).state, client.get(job_id).attempts, client.workers()) == ("enqueued", 0, [])
 
 
+def test_a_stop_lets_a_slow_receiver_hear_of_every_job(spawn, sqlite_url):
+    write_app(
+        "import time\nfrom jobkit_core import signals\nfrom tests.support.apps.jobs import Quick, note\n"
+        "@signals.job_succeeded.connect\ndef hear(sender, job):\n    time.sleep(0.1)\n    note('heard', job.id)\n"
+        "kit.jobs.enqueue_many([Quick()] * 40)"
+    )
+    supervisor = spawn("-m", "jobkit_core", "-A", "mine:kit", "worker", url=sqlite_url)
+    eventually(lambda: len(names("ran")) == 40)
+    supervisor.terminate()
+    supervisor.finish()
+    assert (len(names("ran")), len(names("heard"))) == (40, 40)
+
+
 def test_reload_follows_the_code_and_outlasts_a_syntax_error(spawn, sqlite_url):
     write_app("print('first version')")
     supervisor = spawn("-m", "jobkit_core", "worker", "--app", "mine:kit", "--reload", url=sqlite_url)

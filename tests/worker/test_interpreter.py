@@ -1,43 +1,39 @@
 import gc
 import sys
 
-import pytest
-
 from jobkit_core import Filter
 from tests.support.kits import Task, eventually
 from tests.support.stores import on_memory
-
-pytestmark = on_memory
 
 
 def settings():
     return gc.get_threshold(), round(sys.getswitchinterval(), 6)
 
 
-@pytest.fixture
-def usual():
-    thresholds, interval = before = settings()
-    yield before
-    gc.set_threshold(*thresholds)
-    sys.setswitchinterval(interval + 1e-9)
+@on_memory
+def test_enqueueing_and_a_background_worker_leave_the_interpreter_alone(make_kit):
+    usual, seen = settings(), set()
 
-
-def test_the_interpreter_is_adjusted_only_while_a_backlog_lasts(make_kit, usual):
-    seen = set()
-    kit = make_kit(lambda job, ctx: seen.add(settings()))
-    kit.jobs.enqueue_many([Task()] * 1000)
-    assert settings() == usual
-    with kit.worker():
-        while seen <= {usual}:
-            kit.jobs.enqueue_many([Task()] * 100)
-        eventually(lambda: not kit.jobs.count(state="enqueued") and settings() == usual)
-    assert settings() == usual
-
-
-def test_what_the_app_sets_meanwhile_stays(make_kit, usual):
-    class Sets(Filter):
+    class Looks(Filter):
         def on_creating(self, event):
-            gc.set_threshold(0)
+            seen.add(settings())
 
-    make_kit(filters=[Sets()]).jobs.enqueue_many([Task()] * 1000)
-    assert settings() == ((0, *usual[0][1:]), usual[1])
+    kit = make_kit(lambda job, ctx: seen.add(settings()), filters=[Looks()])
+    kit.jobs.enqueue_many([Task()] * 5000)
+    with kit.worker():
+        eventually(lambda: kit.jobs.count(state="succeeded") == 5000)
+    assert seen == {usual}
+
+
+def test_a_worker_in_the_foreground_tunes_it_while_a_backlog_lasts(spawn):
+    spawn(
+        "-c",
+        "from tests.worker.test_interpreter import *\nfrom tests.support.kits import JobKit, handler_for\n"
+        "usual, seen = settings(), set()\n"
+        "def run(job, ctx):\n"
+        "    seen.add(settings())\n"
+        "    if seen == {usual}:\n        ctx.jobs.enqueue_many([Task()] * 2)\n"
+        "kit = JobKit(url='memory://', handlers=[handler_for(Task, run)])\n"
+        "kit.jobs.enqueue(Task())\nkit.worker().run(burst=True)\n"
+        "assert len(seen) > 1 and settings() == usual",
+    ).finish()

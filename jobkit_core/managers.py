@@ -1,14 +1,16 @@
 """The managers. The async one reaches the same code as the sync one, through a thread."""
 
 import asyncio
+import math
 import time
 from collections.abc import Callable, Coroutine, Iterable, Iterator
 from dataclasses import replace
 from functools import wraps
+from itertools import count
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
-from jobkit_core.admin.queues import list_queues, set_paused
-from jobkit_core.admin.search import job_id_of, query_for
+from jobkit_core.admin.filters import query_for
+from jobkit_core.admin.service import Admin
 from jobkit_core.api.info import JobInfo, QueueInfo, RecurringInfo, WorkerInfo
 from jobkit_core.api.managers import (
     AsyncJobManager,
@@ -20,37 +22,41 @@ from jobkit_core.api.managers import (
     JobManager,
 )
 from jobkit_core.api.recurring import Recurring
-from jobkit_core.backend import Backend
+from jobkit_core.concurrency.backoff import backoff
 from jobkit_core.concurrency.threads import run_now
 from jobkit_core.enqueue.batch import OpenBatch
 from jobkit_core.enqueue.enqueuer import Enqueuer
-from jobkit_core.model.errors import InvalidJob, InvalidSchedule, JobKitError, JobNotFound, WaitTimeout
+from jobkit_core.model.errors import InvalidJob, InvalidSchedule, JobNotFound, WaitTimeout
 from jobkit_core.model.job import FINISHED, UNFINISHED, Job
-from jobkit_core.model.text import label, queue_name
+from jobkit_core.model.text import label
 from jobkit_core.model.times import Duration, seconds
-from jobkit_core.recurring.schedules import schedule_of
 from jobkit_core.recurring.ticks import schedule_key
 from jobkit_core.registry import batch_progress
 from jobkit_core.stores.contract import PAGE
 from jobkit_core.stores.query import Query
 
-_FIRST_POLL, _LONGEST_POLL = 0.002, 0.25
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 class StoreManager(JobManager):
-    def __init__(self, enqueuer: Enqueuer, backend: Backend) -> None:
+    def __init__(self, enqueuer: Enqueuer, admin: Admin) -> None:
         self.enqueuer = enqueuer
-        self._backend = backend
-        self._tenant = enqueuer.tenant
+        self._unscoped = admin
+
+    @property
+    def _admin(self) -> Admin:
+        """Scoped on use, so that a manager that only enqueues does not pay for it."""
+        return self._unscoped.scoped(self.enqueuer.tenant)
 
     def for_tenant(self, tenant: str) -> Self:
-        scoped = label(tenant, "The tenant of for_tenant")
-        if self._tenant not in (None, scoped):
-            raise InvalidJob(f"This manager is limited to tenant {self._tenant!r}. Start from kit.jobs for another.")
-        return type(self)(replace(self.enqueuer, tenant=scoped), self._backend)
+        current, scoped = self.enqueuer.tenant, label(tenant, "The tenant of for_tenant")
+        if current not in (None, scoped):
+            raise InvalidJob(f"This manager is limited to tenant {current!r}. Start from kit.jobs for another.")
+        return type(self)(replace(self.enqueuer, tenant=scoped), self._unscoped)
 
     def in_job(self, tenant: str | None, correlation_id: str | None) -> Self:
-        return type(self)(replace(self.enqueuer, tenant=tenant, correlation_id=correlation_id), self._backend)
+        return type(self)(replace(self.enqueuer, tenant=tenant, correlation_id=correlation_id), self._unscoped)
 
     def enqueue(self, record: object, **options: Unpack[EnqueueOptions]) -> str:
         return run_now(self.enqueuer.enqueue(record, {**options}, False))
@@ -62,16 +68,16 @@ class StoreManager(JobManager):
         return OpenBatch(self.enqueuer, description, {**options})
 
     def get(self, id: str) -> JobInfo:
-        return self._info(self._required(id))
+        return self._info(self._admin.require(id))
 
     def wait(self, id: str, timeout: Duration | None = None) -> JobInfo:
-        pauses = pauses_until(id, timeout)
+        pauses = _pauses(id, _deadline(timeout))
         while not (info := self.if_finished(id)):
             time.sleep(next(pauses))
         return info
 
     def if_finished(self, id: str) -> JobInfo | None:
-        job = self._required(id)
+        job = self._admin.require(id)
         return self._info(job) if job.state in FINISHED else None
 
     def find(
@@ -79,10 +85,10 @@ class StoreManager(JobManager):
     ) -> list[JobInfo]:
         if limit is not None and (type(limit) is not int or limit < 0):
             raise InvalidJob(f"limit must be a whole number of at least 0, or None for all, not {limit!r}.")
-        query = self._query(before=before, **filters)
+        query = _query(before=before, **filters)
         found: list[JobInfo] = []
         while wanted := PAGE if limit is None else min(PAGE, limit - len(found)):
-            page = self._backend.store.find(query, wanted)
+            page = self._admin.find(query, wanted)
             found += map(self._info, page)
             if len(page) < wanted:
                 break
@@ -90,111 +96,84 @@ class StoreManager(JobManager):
         return found
 
     def count(self, **filters: Unpack[JobFilters]) -> int:
-        return self._backend.store.count(self._query(**filters))
+        return self._admin.count(_query(**filters))
 
     def cancel(self, id: str) -> bool:
-        return bool(self._backend.actions.cancel(self._visible(id)))
+        return bool(self._admin.apply("cancel", self._admin.look_up(id)))
 
     def retry(self, id: str) -> bool:
-        return bool(self._backend.actions.retry(self._visible(id)))
+        return bool(self._admin.apply("retry", self._admin.look_up(id)))
 
     def delete(self, id: str) -> bool:
-        return bool(self._backend.actions.delete(self._visible(id)))
+        return bool(self._admin.apply("delete", self._admin.look_up(id)))
 
     def pause_queue(self, name: str) -> None:
-        set_paused(self._backend, self._shared_queue(name), True)
+        self._admin.set_queue_paused(name, True)
 
     def resume_queue(self, name: str) -> None:
-        set_paused(self._backend, self._shared_queue(name), False)
+        self._admin.set_queue_paused(name, False)
 
     def queues(self) -> list[QueueInfo]:
-        return list_queues(self._backend, self._tenant)
+        return self._admin.queues()
 
     def workers(self) -> list[WorkerInfo]:
-        now = self._backend.store.now()
-        return [member.info(now) for member in self._backend.workers.members()]
+        now = self._admin.now()
+        return [worker.info(now) for worker in self._admin.workers.members()]
 
     def add_recurring(self, recurring: Recurring) -> None:
-        self._backend.schedules.add(schedule_of(recurring, self._backend.registry, self._tenant, declared=False))
+        self._admin.add_schedule(recurring)
 
     def remove_recurring(self, id: str) -> bool:
-        return self._backend.schedules.remove(self._schedule_key(id))
+        return self._admin.remove_schedule(self._schedule_key(id))
 
     def trigger_recurring(self, id: str) -> str:
-        if schedule := self._backend.schedules.get(self._schedule_key(id)):
-            return self._backend.firing.trigger(schedule)
+        if schedule := self._admin.schedule(self._schedule_key(id)):
+            return self._admin.trigger_schedule(schedule)
         raise JobNotFound(f"There is no schedule {id!r}. list_recurring() shows those that exist.")
 
     def pause_recurring(self, id: str) -> bool:
-        return self._backend.schedules.set_paused(self._schedule_key(id), True)
+        return self._admin.set_schedule_paused(self._schedule_key(id), True)
 
     def resume_recurring(self, id: str) -> bool:
-        return self._backend.schedules.set_paused(self._schedule_key(id), False)
+        return self._admin.set_schedule_paused(self._schedule_key(id), False)
 
     def list_recurring(self) -> list[RecurringInfo]:
-        return self._backend.schedules.list(self._tenant)
-
-    def _query(self, **filters: object) -> Query:
-        try:
-            return query_for(self._tenant, **filters)
-        except TypeError as error:
-            raise TypeError(str(error).replace(query_for.__name__, "find")) from None
-
-    def _visible(self, id: str) -> list[Job]:
-        store, outbox = self._backend.store, self._backend.outbox
-        jobs = store.get([job_id]) if (job_id := job_id_of(id)) else []
-        if job_id and not jobs and outbox and outbox.catch_up():
-            jobs = store.get([job_id])
-        return [job for job in jobs if self._tenant in (None, job.tenant)]
-
-    def _required(self, id: str) -> Job:
-        if jobs := self._visible(id):
-            return jobs[0]
-        raise JobNotFound(
-            f"There is no job {id!r:.80}. It may have expired or been deleted, or its transaction has not committed."
-        )
+        return self._admin.schedules()
 
     def _info(self, job: Job) -> JobInfo:
-        if not job.is_batch:
-            return self._backend.registry.info(job)
-        unfinished = self._backend.store.count(Query(batch_id=job.id, states=UNFINISHED))
-        return self._backend.registry.info(job, batch_progress(job, unfinished))
-
-    def _shared_queue(self, name: str) -> str:
-        if self._tenant is not None:
-            raise JobKitError("Tenants share their queues, so a tenant's manager cannot pause one. Use kit.jobs.")
-        return queue_name(name)
+        progress = batch_progress(job, self._admin.count_members(job, *UNFINISHED)) if job.is_batch else None
+        return self._unscoped.registry.info(job, progress)
 
     def _schedule_key(self, id: str) -> str:
-        return schedule_key(self._tenant, label(id, "A schedule's id", InvalidSchedule))
+        return schedule_key(self.enqueuer.tenant, label(id, "A schedule's id", InvalidSchedule))
 
 
-def pauses_until(job_id: str, timeout: Duration | None) -> Iterator[float]:
-    """The pauses between looks at a job. Raises `WaitTimeout` in place of one that would come too late."""
-    deadline = None if timeout is None else time.monotonic() + seconds(timeout, "timeout")
-
-    def pauses() -> Iterator[float]:
-        pause = _FIRST_POLL
-        while deadline is None or time.monotonic() < deadline:
-            yield pause if deadline is None else max(0, min(pause, deadline - time.monotonic()))
-            pause = min(pause * 1.3, _LONGEST_POLL)
-        raise WaitTimeout(
-            f"Job {job_id} has not finished in time. Wait longer, or check that a worker serves its queue."
-        )
-
-    return pauses()
+def _query(**filters: object) -> Query:
+    try:
+        return query_for(**filters)
+    except TypeError as error:
+        raise TypeError(str(error).replace(query_for.__name__, "find")) from None
 
 
-P = ParamSpec("P")
-T = TypeVar("T")
+def _deadline(timeout: Duration | None) -> float:
+    return math.inf if timeout is None else time.monotonic() + seconds(timeout, "timeout")
+
+
+def _pauses(job_id: str, deadline: float) -> Iterator[float]:
+    """The pauses between polls of a job. Raises `WaitTimeout` once the deadline has passed."""
+    for polls in count(1):
+        if (left := deadline - time.monotonic()) <= 0:
+            break
+        yield min(left, backoff(polls, first=0.002, longest=0.25, factor=1.3))
+    raise WaitTimeout(f"Job {job_id} has not finished in time. Wait longer, or check that a worker serves its queue.")
 
 
 def _in_thread(
-    verb: Callable[Concatenate[StoreManager, P], T],
+    method: Callable[Concatenate[StoreManager, P], T],
 ) -> Callable[Concatenate["AsyncStoreManager", P], Coroutine[Any, Any, T]]:
-    @wraps(verb)
+    @wraps(method)
     async def awaited(self: "AsyncStoreManager", /, *arguments: P.args, **keywords: P.kwargs) -> T:
-        return await asyncio.to_thread(verb, self._sync, *arguments, **keywords)
+        return await asyncio.to_thread(method, self._sync, *arguments, **keywords)
 
     return awaited
 
@@ -216,7 +195,7 @@ class AsyncStoreManager(AsyncJobManager):
         return self._sync.batch(description, **options)
 
     async def wait(self, id: str, timeout: Duration | None = None) -> JobInfo:
-        pauses = pauses_until(id, timeout)
+        pauses = _pauses(id, _deadline(timeout))
         while not (info := await asyncio.to_thread(self._sync.if_finished, id)):
             await asyncio.sleep(next(pauses))
         return info

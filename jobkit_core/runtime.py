@@ -8,11 +8,15 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
+from jobkit_core.admin.actions import Actions
+from jobkit_core.admin.service import Admin
 from jobkit_core.api.recurring import Recurring
-from jobkit_core.backend import Backend
 from jobkit_core.concurrency.forks import notice_fork, reset_after_fork
-from jobkit_core.concurrency.threads import Loops, running_loop
+from jobkit_core.concurrency.threads import Loops, Threads, running_loop
+from jobkit_core.concurrency.wakeups import Wakeups
+from jobkit_core.enqueue.creator import Creator
 from jobkit_core.enqueue.enqueuer import Enqueuer
+from jobkit_core.enqueue.outbox import Outbox, outbox_store
 from jobkit_core.execution.admission import Admission
 from jobkit_core.execution.context import ContextServices
 from jobkit_core.execution.deadlines import Deadlines, SharedDeadlines
@@ -20,19 +24,26 @@ from jobkit_core.execution.executor import Executor
 from jobkit_core.execution.invocation import Invoker, RunIsolated
 from jobkit_core.execution.outcomes import Decider
 from jobkit_core.execution.plans import Plans
+from jobkit_core.hooks.filters import FilterRunner
 from jobkit_core.hooks.injection import Host
+from jobkit_core.hooks.observers import Observers
 from jobkit_core.lifespan import Lifespan
+from jobkit_core.limits.limiter import Limiter
 from jobkit_core.maintenance.cleaner import Cleaner
 from jobkit_core.maintenance.rescuer import Rescuer
 from jobkit_core.maintenance.scheduler import Scheduler
 from jobkit_core.managers import AsyncStoreManager, StoreManager
 from jobkit_core.model.errors import JobKitError
+from jobkit_core.model.job import Job
 from jobkit_core.model.text import storable
+from jobkit_core.recurring.firing import Firing
+from jobkit_core.recurring.schedules import Schedules
 from jobkit_core.recycling import recycling
 from jobkit_core.registry import Registry
 from jobkit_core.settings import Settings, WorkerSettings
 from jobkit_core.stores.contract import Store
 from jobkit_core.stores.urls import store_for
+from jobkit_core.updater import Updater
 from jobkit_core.worker.claimer import Claimer, Isolation
 from jobkit_core.worker.completer import Completer, EndingWriter
 from jobkit_core.worker.drain import DRAIN, Drain
@@ -44,7 +55,8 @@ from jobkit_core.worker.picker import Picker
 from jobkit_core.worker.running import RunningWorker
 from jobkit_core.worker.slots import SlotPool
 from jobkit_core.worker.worker import Worker
-from jobkit_core.worker_registry import Profile
+from jobkit_core.worker_registry import Profile, WorkerRegistry
+from jobkit_core.workflows.settling import Workflows
 
 EMBEDDED_CONCURRENCY = 5
 STANDALONE_CONCURRENCY = 10
@@ -53,7 +65,7 @@ _EMBEDDED_BATCH = 500  # requests wait while a batch is packed or unpacked
 Queues = str | Sequence[str] | Mapping[str, float] | None
 
 
-class Runtime(Backend):
+class Runtime:
     def __init__(
         self,
         kit: object,
@@ -63,13 +75,36 @@ class Runtime(Backend):
         host: Host,
         declared: Iterable[Recurring],
     ) -> None:
-        super().__init__(kit, settings, store_for(settings, folder), registry, host, declared, folder)
         self.kit = kit
+        self.settings = settings
         self.folder = folder
+        self.registry = registry
+        self.host = host
         self._declared = declared
+
+        self.store = store = store_for(settings, folder)
+        self.threads, self.loops, self.wakeups = Threads(), Loops(), Wakeups()
+        self.filters = FilterRunner(registry, host, self.loops)
+        self.observers = Observers(kit, store, registry, self.filters)
+        self.updater = Updater(store, self.observers, self.wakeups, settings.store_timeout)
+        self.workflows = Workflows(store, self.updater)
+        self.limiter = Limiter(store, self.updater, self.wakeups)
+        self.workers = WorkerRegistry(store)
         self.plans = Plans(registry, host)
-        enqueuer = Enqueuer(self.store, registry, self.creator, self.observers, self.workflows, self.outbox, self.loops)
-        self.jobs = StoreManager(enqueuer, self)
+
+        creator = Creator(store, self.filters, self.observers, self.wakeups)
+        self.schedules = Schedules(store, registry, self.workers, self.wakeups, declared)
+        self.firing = Firing(store, registry, self.schedules, creator, self.updater, self.workflows)
+        in_app = outbox_store(settings, folder) if settings.outbox_url else None
+        # The memory store follows any session by itself, and must not take real jobs out of an outbox.
+        self.outbox = Outbox(in_app, store, self.threads, self._relayed) if in_app and store.durable else None
+
+        enqueuer = Enqueuer(store, registry, creator, self.observers, self.workflows, self.outbox, self.loops)
+        actions = Actions(store, self.updater, self.workflows, self.outbox)
+        self.admin = Admin(
+            registry, self.workers, store, self.outbox, actions, self.schedules, self.firing, self.wakeups
+        )
+        self.jobs = StoreManager(enqueuer, self.admin)
         self.async_jobs = AsyncStoreManager(self.jobs)
         self.probe = Probe(self.store, self.threads, self.wakeups)
         self.lifespan = Lifespan(host, self.loops)
@@ -112,7 +147,7 @@ class Runtime(Backend):
         """A name from the `workers` setting brings that worker's queues and concurrency."""
         named = next((each for each in self.settings.workers if each.name == name), WorkerSettings())
         given = {"name": name, "queues": queues, "concurrency": concurrency}
-        values = self._completed(named, STANDALONE_CONCURRENCY).model_dump()
+        values = self._with_defaults(named, STANDALONE_CONCURRENCY).model_dump()
         return WorkerSettings.checked(values | {key: value for key, value in given.items() if value is not None})
 
     def start_embedded(self, gunicorn_worker: object = None) -> bool:
@@ -125,7 +160,7 @@ class Runtime(Backend):
                 return False
             try:
                 for each in self.settings.workers:
-                    worker = self.build_worker(self._completed(each, EMBEDDED_CONCURRENCY), batch=_EMBEDDED_BATCH)
+                    worker = self.build_worker(self._with_defaults(each, EMBEDDED_CONCURRENCY), batch=_EMBEDDED_BATCH)
                     worker.start()
                     self._embedded.append(worker)
                 recycling.add(self._embedded, gunicorn_worker)
@@ -236,7 +271,11 @@ class Runtime(Backend):
     def _build_writer(self) -> EndingWriter:
         return EndingWriter(self.store, self.workflows, self.limiter, self.observers, self.wakeups)
 
-    def _completed(self, worker: WorkerSettings, concurrency: int) -> WorkerSettings:
+    def _relayed(self, jobs: list[Job]) -> None:
+        self.wakeups.stored(jobs)
+        self.workflows.settle(jobs)
+
+    def _with_defaults(self, worker: WorkerSettings, concurrency: int) -> WorkerSettings:
         queues = worker.queues or self.settings.queues
         concurrency = worker.concurrency or self.settings.concurrency or concurrency
         return worker.model_copy(update={"queues": queues, "concurrency": concurrency})

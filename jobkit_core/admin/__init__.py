@@ -1,1 +1,1 @@
-"""Finding, counting and repairing jobs, for the managers, the command line and the dashboard."""
+"""Finding, counting and repairing jobs. The managers, the command line and the dashboard all go through `service`."""

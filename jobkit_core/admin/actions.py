@@ -1,7 +1,8 @@
-"""Cancel, retry and delete, with their reach into batches and continuations."""
+"""Cancel, retry and delete, and what each does to a job's batch and continuations."""
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Literal
 
 from jobkit_core.enqueue.outbox import Outbox
 from jobkit_core.model import transitions
@@ -12,9 +13,11 @@ from jobkit_core.updater import Updater
 from jobkit_core.workflows import conditions
 from jobkit_core.workflows.settling import MAY_FOLLOW_PARENTS, Workflows
 
+Action = Literal["retry", "cancel", "delete"]
+
 
 class Actions:
-    """Each verb takes a page of jobs, and returns how many of them it changed."""
+    """Each action takes a page of jobs, and returns how many of them it changed."""
 
     def __init__(self, store: Store, updater: Updater, workflows: Workflows, outbox: Outbox | None) -> None:
         self._outbox = outbox
@@ -22,17 +25,17 @@ class Actions:
         self._updater = updater
         self._workflows = workflows
 
-    def cancel(self, jobs: Sequence[Job], actor: str | None = None) -> int:
+    def cancel(self, jobs: Sequence[Job], actor: str | None) -> int:
         changed = self._updater.apply(jobs, partial(transitions.cancel, now=self._store.now(), actor=actor))
         self._workflows.settle(changed)
         return len(changed)
 
-    def retry(self, jobs: Sequence[Job], actor: str | None = None) -> int:
+    def retry(self, jobs: Sequence[Job], actor: str | None) -> int:
         return len(self._retry(jobs, actor).intersection(job.id for job in jobs))
 
-    def delete(self, jobs: Sequence[Job], actor: str | None = None) -> int:
-        """Towards its batch and its children, an unfinished job that is deleted counts as cancelled."""
-        if self._outbox:  # or an entry that a dead relay left would bring the job back
+    def delete(self, jobs: Sequence[Job], actor: str | None) -> int:
+        """To its batch and its children, an unfinished job that is deleted counts as cancelled."""
+        if self._outbox:  # an entry left by a relay that died would bring the job back
             self._outbox.forget(jobs)
         deleted = 0
         jobs = [job for job in jobs if not self._is_running(job)]
@@ -43,29 +46,29 @@ class Actions:
             self._workflows.settle([*linked, *ended])
             released = [job for job in self._store.get([job.id for job in linked]) if job.state in FINISHED]
             self._release_dependants(released)
-            doomed = [job for job in jobs if not _is_linked(job)] + released
-            lost = self._store.delete(doomed) if doomed else set()
+            deletable = [job for job in jobs if not _is_linked(job)] + released
+            lost = self._store.delete(deletable) if deletable else set()
             remaining = self._store.get(lost)
-            deleted += len(doomed) - len(lost)
+            deleted += len(deletable) - len(lost)
             if any(job.is_batch for job in released):  # members that went with their batch
                 deleted += len(lost) - len(remaining)
-            as_read = {job.id: job for job in doomed}
-            jobs = [job for job in remaining if _may_still_go(as_read[job.id], job)]
+            as_read = {job.id: job for job in deletable}
+            jobs = [job for job in remaining if _may_still_delete(as_read[job.id], job)]
         return deleted
 
     def _retry(self, jobs: Sequence[Job], actor: str | None) -> set[str]:
-        """Returns the ids that it reached, members included."""
-        reached: set[str] = set()
+        """Returns the ids of the jobs that it retried, batch members included."""
+        retried_ids: set[str] = set()
         # Members first: a batch that reopened before them would only fail again.
         for batch in jobs:
-            if batch.is_batch and batch.id not in reached and not batch.read_notes().get("cancel"):
+            if batch.is_batch and batch.id not in retried_ids and not batch.read_notes().get("cancel"):
                 for members in pages(self._store, Query(batch_id=batch.id, states=(SCHEDULED, FAILED, CANCELLED))):
-                    if retried := self._retry([job for job in members if job.id not in reached], actor):
-                        reached |= {batch.id, *retried}
-        rest = [job for job in jobs if job.is_batch or job.id not in reached]
+                    if retried := self._retry([job for job in members if job.id not in retried_ids], actor):
+                        retried_ids |= {batch.id, *retried}
+        rest = [job for job in jobs if job.is_batch or job.id not in retried_ids]
         changed = self._updater.apply(rest, partial(transitions.retry, now=self._store.now(), actor=actor))
         self._workflows.settle(changed)
-        return reached.union(job.id for job in changed)
+        return retried_ids.union(job.id for job in changed)
 
     def _is_running(self, job: Job) -> bool:
         if not job.is_batch or job.state == SUCCEEDED:
@@ -76,7 +79,7 @@ class Actions:
         return any(self._is_running(batch) for page in inner for batch in page)
 
     def _release_dependants(self, jobs: Sequence[Job]) -> None:
-        """Leaves with others what they need to know about these finished jobs."""
+        """Before finished jobs are deleted, records their outcome on their batches and children."""
         incomplete = {job.batch_id for job in jobs if job.batch_id and job.state != SUCCEEDED}
         self._updater.apply(self._store.get(incomplete), lambda batch: batch.noted(lost_member=True))
         for job in jobs:
@@ -89,7 +92,7 @@ class Actions:
                     self._store.delete(self._store.get([member.id for member in members]))
 
 
-def _may_still_go(as_read: Job, job: Job) -> bool:
+def _may_still_delete(as_read: Job, job: Job) -> bool:
     """For a job whose delete lost to another write. It stays if it is locked, or has been started or retried."""
     was_retried = as_read.state in FINISHED and job.state not in FINISHED
     return job.version != as_read.version and job.state != PROCESSING and not was_retried
@@ -104,7 +107,7 @@ def _cancel_unless_running(job: Job, now: int, actor: str | None) -> Job | None:
 
 
 def _outside_batch(member: Job) -> Job:
-    """Its batch goes too, and need not be told."""
+    """Its batch is being deleted too, so it need not record the loss."""
     member = member.copy()
     member.batch_id = None
     return member

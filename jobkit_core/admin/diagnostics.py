@@ -1,26 +1,29 @@
-"""What keeps jobs from running, for people to put right. It reads samples, so a huge store costs no more."""
+"""Finds what keeps jobs from running, and says how to fix it. It reads samples, so a huge store costs no more."""
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 from typing import Literal
 
-from jobkit_core.admin import undecodable
-from jobkit_core.admin.queues import due_in, list_queues
+from jobkit_core.admin.service import Admin
 from jobkit_core.admin.wording import counted
 from jobkit_core.api.info import QueueInfo
-from jobkit_core.backend import Backend
-from jobkit_core.model.job import ENQUEUED, PROCESSING, SCHEDULED, Job
+from jobkit_core.model.errors import InvalidJob
+from jobkit_core.model.failure import describe
+from jobkit_core.model.job import AWAITING, ENQUEUED, PROCESSING, SCHEDULED, Job
+from jobkit_core.model.text import shortened
 from jobkit_core.model.times import SECOND
 from jobkit_core.model.transitions import LONGEST_UNSERVED_DELAY, MANY_INTERRUPTIONS
-from jobkit_core.recurring.declarations import clashes
+from jobkit_core.recurring.ticks import Schedule
 from jobkit_core.registry import Registry
-from jobkit_core.stores.contract import PAGE, Store, pages, without_contents
+from jobkit_core.stores.contract import PAGE, without_contents
 from jobkit_core.stores.query import Order, Query
 from jobkit_core.worker_registry import Registration
 
 _DEEPEST = 2000
 _SAMPLE = 200
+_DECODED, _DECODED_IF_THOROUGH = 100, 100_000  # jobs of each state
 _LATE = 60 * SECOND
 _STALLED = 3 * SECOND
 
@@ -42,7 +45,7 @@ Kind = Literal[
 
 @dataclass(frozen=True, slots=True)
 class Finding:
-    """`subject` is the queue, the job name, or the id of the job, schedule or worker. Of several, it is one."""
+    """`subject` is the queue, the job name, or the id of the job, schedule or worker. Of several, it is the first."""
 
     kind: Kind
     subject: str
@@ -50,52 +53,44 @@ class Finding:
     fix: str
 
 
-def needs_attention(backend: Backend, tenant: str | None = None, *, thorough: bool = False) -> list[Finding]:
+def needs_attention(admin: Admin, *, thorough: bool = False) -> list[Finding]:
     """A tenant is told only of what holds up its own jobs. `thorough` reads far more than a sample."""
-    store = backend.store
-    members, now = backend.workers.members(), store.now()
-    live = [member for member in members if member.heartbeat.expires_at >= now]
-    queues = list_queues(backend, tenant, _DEEPEST)
-    # In the order in which a job with an unknown name goes round, so that it is seen somewhere.
-    waiting = [
-        job
-        for queue in queues
-        if 0 < queue.depth < _DEEPEST
-        for job in store.page(due_in(queue.name, tenant), _SAMPLE).jobs
-    ]
-    waiting += _isolated_in_deep_queues(backend, queues, live, tenant)
-    if thorough:  # no index serves this, but jobs that no worker takes soon are the oldest of all
-        waiting += store.page(Query(states=(ENQUEUED,), tenant=tenant, order=Order.OLDEST), _SAMPLE).jobs
-    held = chain.from_iterable(pages(store, Query(states=(PROCESSING,), tenant=tenant)))
-    running = [without_contents(job) for job in islice(held, PAGE)]
-    soon = Query(states=(SCHEDULED,), tenant=tenant, due_by=now + LONGEST_UNSERVED_DELAY, order=Order.DUE)
-    scheduled = store.page(soon, PAGE).jobs
+    workers, now = admin.workers.members(), admin.now()
+    live = [worker for worker in workers if worker.heartbeat.expires_at >= now]
+    queues = admin.queues(_DEEPEST)
+    # A job with an unknown name cycles through these three states. Reading them in that order cannot miss it.
+    enqueued = list(_sample_enqueued(admin, queues, live, thorough))
+    running = [without_contents(job) for job in islice(admin.oldest_first(Query(states=(PROCESSING,))), PAGE)]
+    soon = Query(states=(SCHEDULED,), due_by=now + LONGEST_UNSERVED_DELAY, order=Order.DUE)
+    scheduled = admin.page(soon, PAGE).jobs
+    sampled = list({job.id: job for job in (*enqueued, *running, *scheduled)}.values())
     owners = {job.owner for job in running}
-    visible = [each for each in members if tenant is None or each.id in owners]
-    sampled = list({job.id: job for job in (*waiting, *running, *scheduled)}.values())
     return [
         *_stopped_queues(queues),
-        *_unhandled_names(sampled, live, backend.registry),
-        *_undecodable_jobs(undecodable.jobs(backend, tenant, [*waiting, *scheduled], thorough=thorough)),
-        *_undecodable_schedules(undecodable.schedules(backend, tenant, thorough=thorough)),
-        *(Finding("schedule_clash", *each) for each in (clashes(store, live) if tenant is None else ())),
+        *_unhandled_names(sampled, live, admin.registry),
+        *_undecodable(admin, [*enqueued, *scheduled], thorough),
+        *(Finding("schedule_clash", *clash) for clash in admin.schedule_clashes(live)),
         *_overdue(running),
         *_interrupted(sampled),
-        *_late(store, replace(soon, due_by=now - _LATE), scheduled),
-        *_silent([each for each in visible if each not in live], now),
-        *_stalled([each for each in visible if each in live], now),
+        *_late(admin, replace(soon, due_by=now - _LATE), scheduled),
+        *_unresponsive([each for each in workers if admin.tenant is None or each.id in owners], now),
     ]
 
 
-def _isolated_in_deep_queues(
-    backend: Backend, queues: Sequence[QueueInfo], live: Sequence[Registration], tenant: str | None
+def _sample_enqueued(
+    admin: Admin, queues: Sequence[QueueInfo], live: Sequence[Registration], thorough: bool
 ) -> Iterator[Job]:
-    """A deep queue is not sampled. Searching it is slow, so that is done only for names that no worker would take."""
-    names = [name for name, job_type in backend.registry.by_name.items() if job_type.options.isolate]
-    for queue in (each.name for each in queues if each.depth >= _DEEPEST):
-        for name in names:
-            if not any(member.profile.serves(queue) and name in member.profile.job_names for member in live):
-                yield from backend.store.find(Query(states=(ENQUEUED,), queue=queue, name=name, tenant=tenant), 1)
+    isolated = [name for name, job_type in admin.registry.by_name.items() if job_type.options.isolate]
+    for queue in queues:
+        in_queue = Query(states=(ENQUEUED,), queue=queue.name)
+        if 0 < queue.depth < _DEEPEST:
+            yield from admin.page(replace(in_queue, order=Order.DUE), _SAMPLE).jobs
+        elif queue.depth:  # reading a deep queue is slow, so only isolated jobs that no worker takes are looked for
+            for name in isolated:
+                if not any(each.profile.serves(queue.name) and name in each.profile.job_names for each in live):
+                    yield from admin.find(replace(in_queue, name=name), 1)
+    if thorough:  # no index serves this, but jobs that no worker takes soon are the oldest of all
+        yield from admin.page(Query(states=(ENQUEUED,), order=Order.OLDEST), _SAMPLE).jobs
 
 
 def _stopped_queues(queues: Sequence[QueueInfo]) -> Iterator[Finding]:
@@ -111,7 +106,7 @@ def _stopped_queues(queues: Sequence[QueueInfo]) -> Iterator[Finding]:
 
 def _unhandled_names(jobs: Sequence[Job], live: Sequence[Registration], registry: Registry) -> Iterator[Finding]:
     for name, queue in sorted({(job.name, job.queue) for job in jobs if not job.is_batch}):
-        serving = [member.profile for member in live if member.profile.serves(queue)]
+        serving = [worker.profile for worker in live if worker.profile.serves(queue)]
         if any(name in profile.job_names for profile in serving):
             continue
         job_type = registry.by_name.get(name)
@@ -127,19 +122,42 @@ def _unhandled_names(jobs: Sequence[Job], live: Sequence[Registration], registry
             yield Finding("unknown_name", name, message, fix)
 
 
-def _undecodable_jobs(groups: Sequence[undecodable.Group]) -> Iterator[Finding]:
-    for each in groups:
-        message = f"This app cannot decode {counted(each.size, 'waiting job')} named {each.name!r}. {each.reason}"
+def _undecodable(admin: Admin, sampled: Sequence[Job], thorough: bool) -> Iterator[Finding]:
+    """Besides the sample, it tries the oldest jobs of each waiting state, which the oldest code wrote."""
+    if admin.registry.job_types == [admin.registry.batch]:  # a command that has the store, and no app
+        return
+    # No index keeps enqueued jobs by id, so a quick check relies on the sample for those.
+    states = (ENQUEUED, SCHEDULED, AWAITING) if thorough else (SCHEDULED, AWAITING)
+    most = _DECODED_IF_THOROUGH if thorough else _DECODED
+    oldest = (islice(admin.oldest_first(Query(states=(state,)), min(most, PAGE)), most) for state in states)
+    for first, total, reason in _decoding_errors(admin.registry, chain(*oldest, sampled)):
+        message = f"This app cannot decode {counted(total, 'waiting job')} named {first.name!r}. {reason}"
         fix = "Deploy code that can read them, or cancel them. A new field needs a default, and an old one must stay."
-        yield Finding("undecodable_jobs", each.example, message, fix)
-
-
-def _undecodable_schedules(groups: Sequence[undecodable.Group]) -> Iterator[Finding]:
-    for each in groups:
-        others = f" and {each.size - 1:,} more" if each.size > 1 else ""
-        message = f"This app cannot decode the record of the schedule {each.example!r}{others}. {each.reason}"
+        yield Finding("undecodable_jobs", first.id, message, fix)
+    # Declared schedules need no check, since a worker stores its own again when it starts.
+    for first, total, reason in _decoding_errors(admin.registry, admin.added_schedules(None if thorough else PAGE)):
+        others = f" and {total - 1:,} more" if total > 1 else ""
+        message = f"This app cannot decode the record of the schedule {first.id!r}{others}. {reason}"
         fix = "Call add_recurring again with the record as it is now, or remove the schedule."
-        yield Finding("undecodable_schedules", each.example, message, fix)
+        yield Finding("undecodable_schedules", first.id, message, fix)
+
+
+def _decoding_errors(registry: Registry, stored: Iterable[Job | Schedule]) -> list[tuple[Job | Schedule, int, str]]:
+    """For each job name with errors: the first job or schedule that has one, how many do, and the first's reason."""
+    firsts: dict[str, tuple[Job | Schedule, str]] = {}
+    names: dict[str, str] = {}  # by id, since a job may be in two samples
+    for each in stored:
+        try:
+            if job_type := registry.by_name.get(each.name):
+                job_type.codec.decode(each.args if each.payload is None else each.payload)
+        except Exception as error:  # a custom serializer or a validator may raise anything
+            names[each.id if isinstance(each, Job) else each.key] = each.name
+            if each.name not in firsts:
+                failure = describe(error)
+                reason = failure.message if isinstance(error, InvalidJob) else f"{failure.type}: {failure.message}"
+                firsts[each.name] = each, shortened(reason, 300)
+    totals = Counter(names.values())
+    return [(first, totals[name], reason) for name, (first, reason) in sorted(firsts.items())]
 
 
 def _overdue(running: Sequence[Job]) -> Iterator[Finding]:
@@ -158,23 +176,20 @@ def _interrupted(jobs: Sequence[Job]) -> Iterator[Finding]:
             yield Finding("interrupted_job", job.id, message, fix)
 
 
-def _late(store: Store, late: Query, jobs: Sequence[Job]) -> Iterator[Finding]:
+def _late(admin: Admin, late: Query, jobs: Sequence[Job]) -> Iterator[Finding]:
     if jobs and late.matches(jobs[0]):
-        many = counted(store.count(late, PAGE), "job", PAGE)
+        many = counted(admin.count(late, PAGE), "job", PAGE)
         message = f"The time of {many} passed over a minute ago, and no worker has noticed."
         yield Finding("late_jobs", jobs[0].id, message, "Start a worker. Any worker makes scheduled jobs due.")
 
 
-def _silent(members: Sequence[Registration], now: int) -> Iterator[Finding]:
-    for member in members:
-        message = f"Worker {member.id} has been silent for {(now - member.heartbeat.seen_at) // SECOND:,} s."
-        fix = "Check its process and its way to the store. Another worker will take over its jobs."
-        yield Finding("silent_worker", member.id, message, fix)
-
-
-def _stalled(members: Sequence[Registration], now: int) -> Iterator[Finding]:
-    for member in members:
-        if member.stalled_since and (length := now - member.stalled_since) > _STALLED:
-            message = f"Worker {member.id} has been stalled for {length // SECOND:,} s, and none of its jobs can go on."
+def _unresponsive(workers: Sequence[Registration], now: int) -> Iterator[Finding]:
+    for worker in workers:
+        if worker.heartbeat.expires_at < now:
+            message = f"Worker {worker.id} has been silent for {(now - worker.heartbeat.seen_at) // SECOND:,} s."
+            fix = "Check its process and its way to the store. Another worker will take over its jobs."
+            yield Finding("silent_worker", worker.id, message, fix)
+        elif worker.stalled_since and (length := now - worker.stalled_since) > _STALLED:
+            message = f"Worker {worker.id} has been stalled for {length // SECOND:,} s, and none of its jobs can go on."
             fix = "Native code in one of its jobs holds the interpreter lock. Give that job isolate=True."
-            yield Finding("stalled_worker", member.id, message, fix)
+            yield Finding("stalled_worker", worker.id, message, fix)

@@ -1,7 +1,7 @@
-"""Walks a query from the newest job back, in stretches, so that no one call reads a whole store.
+"""Walks a query from the newest job back, in chunks, so that no single call reads a whole store.
 
-No index serves a name, a queue or a text. A stretch is a range of ids in which the conditions that are
-indexed leave a bounded number of jobs to test.
+No index serves a name, a queue or a text. A chunk is a range of ids in which the indexed conditions
+leave at most `CHUNK` jobs to test for the others.
 """
 
 import time
@@ -17,12 +17,12 @@ from jobkit_core.model.times import SECOND
 from jobkit_core.stores.contract import PAGE, Store
 from jobkit_core.stores.query import Order, Query
 
-STRETCH = 20_000
+CHUNK = 20_000
 _FIRST_WIDTH = 64 * SECOND
 _STEP = 8
 
 
-class Stretch(NamedTuple):
+class Chunk(NamedTuple):
     """`size` is how many jobs it tests. The next begins before `end`, which is `None` in the last."""
 
     query: Query
@@ -48,28 +48,28 @@ class Counted(NamedTuple):
 def search(store: Store, query: Query, limit: int, seconds: float) -> Found:
     deadline, looked_at = time.monotonic() + seconds, 0
     jobs: list[Job] = []
-    for stretch in stretches(store, query):
-        jobs += newest(store, stretch.query, limit + 1 - len(jobs))
-        looked_at += stretch.size
+    for chunk in chunks(store, query):
+        jobs += _newest(store, chunk.query, limit + 1 - len(jobs))
+        looked_at += chunk.size
         if len(jobs) > limit:
             return Found(jobs[:limit], jobs[limit - 1].id)
-        if stretch.end and time.monotonic() > deadline:
-            return Found(jobs, stretch.end, looked_at)
+        if chunk.end and time.monotonic() > deadline:
+            return Found(jobs, chunk.end, looked_at)
     return Found(jobs)
 
 
 def count(store: Store, query: Query, seconds: float, cap: int | None = None) -> Counted:
     deadline, jobs = time.monotonic() + seconds, 0
-    for stretch in stretches(store, query):
-        jobs += store.count(stretch.query, cap and cap - jobs)
+    for chunk in chunks(store, query):
+        jobs += store.count(chunk.query, cap and cap - jobs)
         if jobs == cap:
             break
-        if stretch.end and time.monotonic() > deadline:
-            return Counted(jobs, stretch.end)
+        if chunk.end and time.monotonic() > deadline:
+            return Counted(jobs, chunk.end)
     return Counted(jobs)
 
 
-def newest(store: Store, query: Query, limit: int) -> list[Job]:
+def _newest(store: Store, query: Query, limit: int) -> list[Job]:
     return list(islice(chain.from_iterable(newest_pages(store, query, limit)), limit))
 
 
@@ -78,7 +78,7 @@ def newest_pages(store: Store, query: Query, most: int = PAGE) -> Iterator[list[
     while True:
         parts = [replace(query, states=(state,)) for state in _states(query)] or [query]
         found = [store.page(replace(part, order=Order.NEWEST), most) for part in parts]
-        # Beyond the end of one state's page, the other states' jobs would come out of turn.
+        # Beyond the end of one state's page, the other states' jobs would come out of order.
         resume = max((page.resume for page in found if page.resume), default="")
         jobs = {job.id: job for page in found for job in page.jobs if job.id >= resume}
         if len(ordered := sorted(jobs.values(), key=attrgetter("id"), reverse=True)) > most:
@@ -90,26 +90,27 @@ def newest_pages(store: Store, query: Query, most: int = PAGE) -> Iterator[list[
         query = replace(query, before=resume)
 
 
-def stretches(store: Store, query: Query) -> Iterator[Stretch]:
+def chunks(store: Store, query: Query) -> Iterator[Chunk]:
+    """An id begins with its time. A chunk is a span of time, which narrows or widens to hold about `CHUNK` jobs."""
     query = replace(query, states=_states(query))
     rest = replace(query, name=None, queue=None, text=None, error_type=None, retried=False)
-    size = 0 if rest == query else store.count(rest, STRETCH)
-    if size < STRETCH:
-        yield Stretch(query, size, None)
+    size = 0 if rest == query else store.count(rest, CHUNK)
+    if size < CHUNK:
+        yield Chunk(query, size, None)
         return
-    width, top = _FIRST_WIDTH, newest(store, rest, 1)
+    width, top = _FIRST_WIDTH, _newest(store, rest, 1)
     while top:
         rest = up_to(rest, top[0])
         while True:
-            after = max(_first_id_at(instant_of(top[0].id) - width), query.after or "")
-            size = store.count(replace(rest, after=after), STRETCH)
-            if size < STRETCH or not width:
+            after = max(id_floor(instant_of(top[0].id) - width).ljust(32, "0"), query.after or "")
+            size = store.count(replace(rest, after=after), CHUNK)
+            if size < CHUNK or not width:
                 break
             width //= _STEP
         within, rest = replace(query, before=rest.before, after=after), replace(rest, before=after)
-        top = newest(store, rest, 1)
-        yield Stretch(within, size, after if top else None)
-        width = max(1, int(width * min(_STEP**2, 0.7 * STRETCH / max(size, 1))))
+        top = _newest(store, rest, 1)
+        yield Chunk(within, size, after if top else None)
+        width = max(1, int(width * min(_STEP**2, 0.7 * CHUNK / max(size, 1))))
 
 
 def up_to(query: Query, job: Job) -> Query:
@@ -124,7 +125,3 @@ def instant_of(job_id: str) -> int:
 def _states(query: Query) -> tuple[str, ...]:
     """The indexes by tenant and by batch have the state before the id."""
     return tuple(query.every_state) if query.tenant or query.batch_id else query.states
-
-
-def _first_id_at(instant: int) -> str:
-    return id_floor(instant).ljust(32, "0")

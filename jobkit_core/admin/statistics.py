@@ -1,6 +1,6 @@
 """How many attempts ended, how, and how long they took. These counts outlive the jobs.
 
-A worker adds up in memory, and adds its sums to a few entries about once a second. An entry covers one
+A worker counts in memory, and adds its counts to a few store entries about once a second. An entry covers one
 span of time, for all jobs or for one tenant's, and holds named counters in groups.
 """
 
@@ -20,15 +20,16 @@ from jobkit_core.stores.contract import PAGE, Entry, Store, in_pages
 
 KIND = "statistics"
 RETRIED = "retried"  # the attempt failed, and another follows
-ENDINGS = (SUCCEEDED, RETRIED, FAILED)
+OUTCOMES = (SUCCEEDED, RETRIED, FAILED)
 
 MINUTE, HOUR, DAY = 60 * SECOND, 3600 * SECOND, 86_400 * SECOND
 _CLASSES_PER_DOUBLING = 4  # so that a duration is known to within a tenth
 _MOST_TRIES = 20
 
-Ending = tuple[str | None, str, str, int]
-"""An attempt's tenant, job name, one of `ENDINGS`, and `duration_class`."""
+Sample = tuple[str | None, str, str, int]
+"""An attempt's tenant, job name, one of `OUTCOMES`, and `duration_class`."""
 
+Timeline = dict[int, Counter[str]]
 _Groups = defaultdict[str, Counter[str]]
 
 
@@ -60,33 +61,33 @@ class StatisticsBuffer:
         self._store = store
         self._adding = threading.Lock()
         self._storing = threading.Lock()
-        self._counted: defaultdict[int, Counter[Ending]] = defaultdict(Counter)
+        self._counted: defaultdict[int, Counter[Sample]] = defaultdict(Counter)
         self._unstored: dict[str, tuple[int, _Groups]] = {}
         self._expire_at = 0
 
-    def add(self, endings: list[Ending], now: int) -> None:
+    def add(self, samples: list[Sample], now: int) -> None:
         with self._adding:
-            self._counted[now - now % FINE.slot].update(endings)
+            self._counted[now - now % FINE.slot].update(samples)
 
     def flush(self) -> None:
         """What cannot be stored now stays for the next call."""
         with self._storing:
             with self._adding:
                 counted, self._counted = self._counted, defaultdict(Counter)
-            for instant, endings in counted.items():
-                self._spread(instant, endings)
+            for instant, samples in counted.items():
+                self._add_to_series(instant, samples)
             if self._unstored:
                 self._expire()
             for _ in range(_MOST_TRIES):
                 for keys in in_pages(list(self._unstored)):
                     self._add_to_entries(keys)
 
-    def _spread(self, instant: int, endings: Mapping[Ending, int]) -> None:
-        for (tenant, name, ending, duration), count in endings.items():
+    def _add_to_series(self, instant: int, samples: Mapping[Sample, int]) -> None:
+        for (tenant, name, outcome, duration), count in samples.items():
             for viewer in {None, tenant}:
                 for series in (FINE, COARSE):
-                    self._groups(series, viewer, instant)[str(instant // series.slot)][ending] += count
-                self._groups(BY_NAME, viewer, instant)[name].update({ending: count, str(duration): count})
+                    self._groups(series, viewer, instant)[str(instant // series.slot)][outcome] += count
+                self._groups(BY_NAME, viewer, instant)[name].update({outcome: count, str(duration): count})
 
     def _groups(self, series: Series, tenant: str | None, instant: int) -> _Groups:
         expires_at = instant - instant % series.span + series.span + series.keep
@@ -113,16 +114,16 @@ class StatisticsBuffer:
 
 
 @dataclass(slots=True)
-class NameFigures:
+class NameStatistics:
     """One job name's attempts. `hourly` has their number in each hour, oldest first."""
 
     hourly: list[int]
-    endings: Counter[str] = field(default_factory=Counter)
+    outcomes: Counter[str] = field(default_factory=Counter)
     durations: Counter[int] = field(default_factory=Counter)
 
     @property
     def attempts(self) -> int:
-        return self.endings.total()
+        return self.outcomes.total()
 
     def seconds_at(self, share: float) -> float:
         """The duration that this share of the attempts stayed within."""
@@ -133,8 +134,8 @@ class NameFigures:
         return float(2 ** ((duration + 0.5) / _CLASSES_PER_DOUBLING)) / SECOND
 
 
-def over_time(store: Store, tenant: str | None, series: Series, step: int, steps: int) -> dict[int, Counter[str]]:
-    """The endings in each of the last `steps` steps, by the instant at which the step began."""
+def over_time(store: Store, tenant: str | None, series: Series, step: int, steps: int) -> Timeline:
+    """The outcomes in each of the last `steps` steps, by the instant at which the step began."""
     now = store.now()
     first = now - now % step - (steps - 1) * step
     counts = {first + index * step: Counter[str]() for index in range(steps)}
@@ -145,19 +146,19 @@ def over_time(store: Store, tenant: str | None, series: Series, step: int, steps
     return counts
 
 
-def by_name(store: Store, tenant: str | None, hours: int) -> dict[str, NameFigures]:
+def by_name(store: Store, tenant: str | None, hours: int) -> dict[str, NameStatistics]:
     """The current hour is the last of the `hours`."""
     now = store.now()
-    figures: defaultdict[str, NameFigures] = defaultdict(lambda: NameFigures([0] * hours))
+    by_job_name: defaultdict[str, NameStatistics] = defaultdict(lambda: NameStatistics([0] * hours))
     for hour, name, counters in _read(store, tenant, BY_NAME, now - (hours - 1) * HOUR, now):
-        of_name = figures[name]
+        of_name = by_job_name[name]
         for counter, count in counters.items():
-            if counter in ENDINGS:
-                of_name.endings[counter] += count
+            if counter in OUTCOMES:
+                of_name.outcomes[counter] += count
                 of_name.hourly[hour] += count
             else:
                 of_name.durations[int(counter)] += count
-    return dict(figures)
+    return dict(by_job_name)
 
 
 def _read(

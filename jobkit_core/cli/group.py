@@ -10,19 +10,19 @@ from jobkit_core.terminal import printable
 
 _COMMANDS = {
     "worker": ("worker", "Run jobs in supervised processes."),
-    "status": ("status", "Show job counts, queues, workers and what needs attention."),
+    "status": ("queues", "Show job counts, queues, workers and what needs attention."),
     "jobs": ("jobs", "List or search jobs."),
-    "show": ("show", "Show one job, with its history and errors."),
+    "show": ("jobs", "Show one job, with its history and errors."),
     "retry": ("actions", "Run failed jobs again, by id or by filter."),
     "cancel": ("actions", "Cancel jobs, by id or by filter."),
     "delete": ("actions", "Delete jobs, by id or by filter."),
     "pause": ("queues", "Stop starting the jobs of a queue."),
     "resume": ("queues", "Start the jobs of a paused queue again."),
     "recurring": ("recurring", "List, trigger, pause, resume or remove schedules."),
-    "migrate": ("migrate", "Create or upgrade the store, or print the SQL for it."),
-    "move": ("move", "Move jobs and schedules here from an earlier store."),
-    "dashboard": ("dashboard", "Serve the dashboard to this machine."),
-    "metrics": ("metrics", "Print or serve Prometheus metrics."),
+    "migrate": ("stores", "Create or upgrade the store, or print the SQL for it."),
+    "move": ("stores", "Move jobs and schedules here from an earlier store."),
+    "dashboard": ("serve", "Serve the dashboard to this machine."),
+    "metrics": ("serve", "Print or serve Prometheus metrics."),
     "doctor": ("doctor", "Check the set-up, and say how to fix what is wrong."),
 }
 _EXIT_CODES = "Exit codes: 0 done, 1 failed, 2 wrong usage. Each command has its own --help."

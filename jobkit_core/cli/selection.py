@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from jobkit_core.admin.search import query_for
+from jobkit_core.admin.filters import query_for
 from jobkit_core.cli.target import F
 from jobkit_core.model.errors import InvalidJob
 from jobkit_core.model.ids import parse_id
@@ -22,7 +22,7 @@ def _states(context: click.Context, parameter: click.Parameter, values: tuple[st
     if not values:
         return None
     try:
-        return query_for(None, state=[name for value in values for name in value.split(",")]).states
+        return query_for(state=[name for value in values for name in value.split(",")]).states
     except InvalidJob as error:
         raise click.BadParameter(str(error)) from None
 

@@ -11,6 +11,7 @@ import click
 from jobkit_core.cli.apps import load_kit
 
 if TYPE_CHECKING:
+    from jobkit_core.admin.service import Admin
     from jobkit_core.kit import JobKit
     from jobkit_core.runtime import Runtime
 
@@ -48,22 +49,34 @@ class Target:
             )
         return loader
 
-    def open(self, *, may_create: bool = False) -> "Runtime":
-        """It creates or migrates no store, unless `may_create` leaves that to an app's own settings."""
-        from jobkit_core.kit import JobKit
 
-        if loader := self.kit_loader():
-            runtime = loader().runtime
-        else:
-            runtime = JobKit(url=self.url, namespace=self.namespace, schema=self.schema).runtime
-            if not runtime.store.durable:
-                raise click.UsageError("A memory:// store exists only inside its own process. Name another store.")
-            if "url" not in runtime.settings.model_fields_set and not os.path.exists("jobkit.db"):
-                raise click.UsageError("Name the app or the store, as in --app myapp:app or --url sqlite:///jobs.db.")
-        if runtime.store.durable and not (loader and may_create):
-            runtime = runtime.with_settings(create_schema=False, on_old_format="error")
-            click.get_current_context().call_on_close(runtime.close)
-        return runtime
+def open_runtime(*, may_create: bool = False) -> "Runtime":
+    """It creates or migrates no store, unless `may_create` leaves that to an app's own settings."""
+    from jobkit_core.kit import JobKit
+
+    target = Target.current()
+    if loader := target.kit_loader():
+        runtime = loader().runtime
+    else:
+        runtime = JobKit(url=target.url, namespace=target.namespace, schema=target.schema).runtime
+        if not runtime.store.durable:
+            raise click.UsageError("A memory:// store exists only inside its own process. Name another store.")
+        if "url" not in runtime.settings.model_fields_set and not os.path.exists("jobkit.db"):
+            raise click.UsageError("Name the app or the store, as in --app myapp:app or --url sqlite:///jobs.db.")
+    if runtime.store.durable and not (loader and may_create):
+        runtime = runtime.with_settings(create_schema=False, on_old_format="error")
+        click.get_current_context().call_on_close(runtime.close)
+    return runtime
+
+
+def open_admin(tenant: str | None = None, *, may_create: bool = False) -> "Admin":
+    return open_runtime(may_create=may_create).admin.scoped(tenant, shell_user())
+
+
+def shell_user() -> str:
+    """The actor that a job's history names for a change made from the command line."""
+    user = os.environ.get("USER") or os.environ.get("USERNAME")
+    return f"{user} (command line)" if user else "the command line"
 
 
 def _remember(context: click.Context, parameter: click.Parameter, value: object) -> None:

@@ -1,1 +1,1 @@
-"""The dashboard, with no framework in it. A mount turns its requests and responses into those of `messages`."""
+"""The dashboard, with no framework in it. An adapter turns its requests and responses into those of `messages`."""

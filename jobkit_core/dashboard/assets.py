@@ -2,11 +2,7 @@
 
 from functools import cache
 from hashlib import blake2b
-from http import HTTPStatus
 from importlib.resources import files
-from typing import NamedTuple
-
-from jobkit_core.dashboard.messages import Response
 
 CONTENT_TYPES = {
     "dashboard.css": "text/css; charset=utf-8",
@@ -15,17 +11,12 @@ CONTENT_TYPES = {
 }
 
 
-class Asset(NamedTuple):
-    content: bytes
-    version: str  # in its URL, so that a browser may keep it for long
+@cache
+def content(name: str) -> bytes:
+    return files("jobkit_core.dashboard").joinpath("static", name).read_bytes()
 
 
 @cache
-def load(name: str) -> Asset:
-    content = files("jobkit_core.dashboard").joinpath("static", name).read_bytes()
-    return Asset(content, blake2b(content, digest_size=6).hexdigest())
-
-
-def serve(name: str) -> Response:
-    headers = [("Content-Type", CONTENT_TYPES[name])]
-    return Response(HTTPStatus.OK, load(name).content, headers)
+def version(name: str) -> str:
+    """It goes in the file's URL, so that a browser may keep the file for long."""
+    return blake2b(content(name), digest_size=6).hexdigest()

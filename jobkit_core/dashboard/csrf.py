@@ -12,7 +12,7 @@ from wtforms import Form
 from wtforms.csrf.session import SessionCSRF
 
 from jobkit_core.api.access import Access
-from jobkit_core.dashboard.messages import Fields, Refusal, Request
+from jobkit_core.dashboard.messages import Fields, HttpError, Request
 
 COOKIE = "jobkit_csrf"
 
@@ -41,13 +41,13 @@ class Csrf:
 
     def check(self) -> None:
         if not _is_same_origin(self._request):
-            raise Refusal(
+            raise HttpError(
                 HTTPStatus.FORBIDDEN,
                 "This request came from another site, so nothing was changed. "
                 "If the dashboard is behind a proxy, have that pass on the Host header.",
             )
         if not self._form.validate():
-            raise Refusal(
+            raise HttpError(
                 HTTPStatus.FORBIDDEN,
                 "The form's CSRF token is missing or out of date, so nothing was changed. "
                 "Allow cookies, reload the page and try again.",

@@ -7,9 +7,9 @@ from typing import Any, TypeVar, get_args
 from wtforms import Form, IntegerField, StringField
 from wtforms.validators import AnyOf, Length, NumberRange, Optional, Regexp
 
-from jobkit_core.admin.bulk import Action
-from jobkit_core.admin.search import query_for
-from jobkit_core.dashboard.messages import Fields, Refusal
+from jobkit_core.admin.actions import Action
+from jobkit_core.admin.filters import query_for
+from jobkit_core.dashboard.messages import Fields, HttpError
 from jobkit_core.model.ids import parse_id
 from jobkit_core.model.job import SCHEDULED, State
 from jobkit_core.model.text import storable
@@ -48,7 +48,7 @@ class Cursor(Form):
 
 
 class JobFilter(Cursor):
-    """One selection of jobs, behind a list and behind a change to all that match."""
+    """Selects jobs, both for a list and for a change to all that match."""
 
     state = _choice("State", "", *VIEWS)
     q = _text("Text")
@@ -61,14 +61,13 @@ class JobFilter(Cursor):
 
     @property
     def given(self) -> dict[str, Any]:
-        """As a link's query, without the place in the list."""
+        """The filters that are set, as the query of a link. The cursor is left out."""
         return {name: self[name].data for name in _CONDITIONS if self[name].data}
 
-    def query(self, tenant: str | None) -> Query:
+    def query(self) -> Query:
         """A field that was left empty is no filter."""
         retries = self.state.data == RETRIES
         query = query_for(
-            tenant,
             state=SCHEDULED if retries else self.state.data or None,
             text=self.q.data or None,
             **{name: self[name].data or None for name in _SAME_NAME},
@@ -81,7 +80,7 @@ _SAME_NAME = ("name", "queue", "correlation_id", "batch", "parent", "before")  #
 
 
 class BulkChange(JobFilter):
-    """`before`, `after`, `counted` and `counted_at` hold a confirmed change to the jobs that were counted for it."""
+    """`before`, `after`, `counted` and `counted_at` limit a confirmed change to the jobs that were counted for it."""
 
     action = _choice("action", *get_args(Action))
     scope = _choice("scope", "ticked", "matching")
@@ -103,5 +102,5 @@ def checked(form_class: type[FormT], fields: Fields) -> FormT:
     form = form_class(fields)
     if not form.validate():
         field = next(field for field in form if field.errors)
-        raise Refusal(HTTPStatus.BAD_REQUEST, f"{field.label.text} {field.errors[-1]}.")
+        raise HttpError(HTTPStatus.BAD_REQUEST, f"{field.label.text} {field.errors[-1]}.")
     return form

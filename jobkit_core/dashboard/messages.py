@@ -1,4 +1,4 @@
-"""What passes between a mount and the dashboard."""
+"""What passes between a framework adapter and the dashboard."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -54,7 +54,7 @@ class Response:
     headers: list[tuple[str, str]] = field(default_factory=list)
 
 
-class Refusal(Exception):
+class HttpError(Exception):
     """Ends a request with an error page that shows `reason`."""
 
     def __init__(self, status: HTTPStatus, reason: str) -> None:

@@ -1,13 +1,69 @@
-"""Templates, and the links in them."""
+"""Renders templates: the filters that format their values, and the links in them."""
 
+import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from datetime import datetime, timedelta
 from urllib.parse import urlencode
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from jobkit_core.dashboard import assets, formats
+from jobkit_core.admin.scan import instant_of
+from jobkit_core.admin.wording import UNITS, counted, relative
+from jobkit_core.dashboard import assets
 from jobkit_core.dashboard.messages import Response
+from jobkit_core.model.masking import MASK, masked, without_passwords
+from jobkit_core.model.text import shortened
+from jobkit_core.model.times import to_datetime
+
+_MOST_SHOWN = 100_000
+_CREDENTIAL = re.compile("authorization|cookie|password|secret|token|api.?key", re.IGNORECASE)
+
+
+def number(count: int, cap: int | None = None) -> str:
+    return f"{count:,}{'+' if count == cap else ''}"
+
+
+def percent(share: float) -> str:
+    """Only exactly 0 reads as 0%, and only exactly 1 as 100%."""
+    return f"{share:.0%}" if share in (0, 1) else "<0.1%" if share < 0.001 else f"{min(share, 0.999):.1%}"
+
+
+def duration(length: float | timedelta) -> str:
+    seconds = max(0, length.total_seconds() if isinstance(length, timedelta) else length)
+    if seconds < 0.9995:
+        return "<1 ms" if seconds < 0.001 else f"{seconds * 1000:.0f} ms"
+    if seconds < 59.5:
+        return f"{seconds:.2g} s"
+    left, parts = round(seconds), list[str]()
+    for unit, size in UNITS:
+        if (whole := left // size) or parts:
+            parts.append(f"{whole}{unit}" if whole else "")
+        left %= size
+    return " ".join(parts[:2]).strip()
+
+
+def made_at(job_id: str) -> datetime:
+    return to_datetime(instant_of(job_id))
+
+
+def without_credentials(headers: Mapping[str, object]) -> dict[str, object]:
+    """For a job's headers. A declared `SecretStr` is masked before it is stored."""
+    return {name: MASK if _CREDENTIAL.search(name) else value for name, value in headers.items()}
+
+
+def pretty(value: object) -> str:
+    return shortened(without_passwords(json.dumps(value, indent=2, ensure_ascii=False)), _MOST_SHOWN)
+
+
+def preview(value: object) -> str:
+    """Arguments or a message, on one short line."""
+    if isinstance(value, dict):
+        value = ", ".join(f"{name}={json.dumps(each, ensure_ascii=False)}" for name, each in value.items())
+    text = without_passwords(str(value)[:1000])
+    return text if len(text) <= 200 else f"{text[:200]}…"
+
 
 _templates = Environment(
     loader=PackageLoader("jobkit_core.dashboard"),
@@ -17,7 +73,8 @@ _templates = Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-_templates.filters.update(formats.FILTERS)
+_FILTERS = (number, counted, percent, duration, relative, made_at, masked, without_credentials, pretty, preview)
+_templates.filters.update({each.__name__: each for each in _FILTERS})
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,7 +88,7 @@ class Links:
         return f"{self.mount}{path}{'?' if given else ''}{given}"
 
     def asset(self, name: str) -> str:
-        return self(f"/assets/{name}", v=assets.load(name).version)
+        return self(f"/assets/{name}", v=assets.version(name))
 
 
 def html(status: int, template: str, context: Mapping[str, object]) -> Response:

@@ -1,23 +1,12 @@
-"""The route table, which every mount registers as it stands."""
+"""The route table, which every adapter registers as it stands."""
 
 from collections.abc import Callable
 from functools import partial
 from typing import Literal, NamedTuple, get_args
 
-from jobkit_core.admin.bulk import Action
+from jobkit_core.admin.actions import Action
 from jobkit_core.dashboard.messages import Response
-from jobkit_core.dashboard.pages import (
-    batches,
-    bulk,
-    failures,
-    job,
-    job_types,
-    jobs,
-    overview,
-    queues,
-    recurring,
-    workers,
-)
+from jobkit_core.dashboard.pages import bulk, jobs, operations, reports
 
 
 class Route(NamedTuple):
@@ -35,24 +24,24 @@ class Route(NamedTuple):
 
 
 ROUTES = [
-    Route("overview", "GET", "", overview.show),
-    Route("jobs", "GET", "/jobs", jobs.show),
-    Route("job", "GET", "/jobs/{job_id}", job.show),
+    Route("overview", "GET", "", reports.overview),
+    Route("jobs", "GET", "/jobs", jobs.job_list),
+    Route("job", "GET", "/jobs/{job_id}", jobs.job_details),
     *(
-        Route(f"{action}_job", "POST", f"/jobs/{{job_id}}/{action}", partial(job.change, action=action))
+        Route(f"{action}_job", "POST", f"/jobs/{{job_id}}/{action}", partial(jobs.change_job, action=action))
         for action in get_args(Action)
     ),
     Route("change_jobs", "POST", "/bulk", bulk.change),
-    Route("failures", "GET", "/failures", failures.show),
-    Route("queues", "GET", "/queues", queues.show),
-    Route("pause_queue", "POST", "/queues/pause", partial(queues.switch, paused=True)),
-    Route("resume_queue", "POST", "/queues/resume", partial(queues.switch, paused=False)),
-    Route("recurring", "GET", "/recurring", recurring.show),
-    Route("trigger_recurring", "POST", "/recurring/trigger", recurring.trigger),
-    Route("pause_recurring", "POST", "/recurring/pause", partial(recurring.switch, paused=True)),
-    Route("resume_recurring", "POST", "/recurring/resume", partial(recurring.switch, paused=False)),
-    Route("remove_recurring", "POST", "/recurring/remove", recurring.remove),
-    Route("batches", "GET", "/batches", batches.show),
-    Route("workers", "GET", "/workers", workers.show),
-    Route("job_types", "GET", "/types", job_types.show),
+    Route("failures", "GET", "/failures", reports.failures),
+    Route("queues", "GET", "/queues", operations.queues),
+    Route("pause_queue", "POST", "/queues/pause", partial(operations.pause_queue, paused=True)),
+    Route("resume_queue", "POST", "/queues/resume", partial(operations.pause_queue, paused=False)),
+    Route("recurring", "GET", "/recurring", operations.schedules),
+    Route("trigger_recurring", "POST", "/recurring/trigger", operations.trigger_schedule),
+    Route("pause_recurring", "POST", "/recurring/pause", partial(operations.pause_schedule, paused=True)),
+    Route("resume_recurring", "POST", "/recurring/resume", partial(operations.pause_schedule, paused=False)),
+    Route("remove_recurring", "POST", "/recurring/remove", operations.remove_schedule),
+    Route("batches", "GET", "/batches", reports.batches),
+    Route("workers", "GET", "/workers", operations.workers),
+    Route("job_types", "GET", "/types", reports.job_types),
 ]

@@ -1,4 +1,4 @@
-"""The one way in. Every request is authorized, and every change checked, before its page is called."""
+"""The dashboard's entry point. It authorizes every request, and checks every change, before it calls the page."""
 
 import inspect
 import logging
@@ -7,10 +7,10 @@ from http import HTTPStatus
 
 from jobkit_core.api.access import Access
 from jobkit_core.dashboard import assets
-from jobkit_core.dashboard.messages import Refusal, Request, Response
+from jobkit_core.dashboard.context import PageContext
+from jobkit_core.dashboard.messages import HttpError, Request, Response
 from jobkit_core.dashboard.rendering import Links, html
 from jobkit_core.dashboard.routes import Route
-from jobkit_core.dashboard.visit import Visit
 from jobkit_core.model.errors import ConfigurationError, InvalidJob, InvalidSchedule, StoreUnavailable
 from jobkit_core.runtime import Runtime
 
@@ -44,33 +44,34 @@ class Site:
         """`verdict` is what `authorize` returned. This blocks, for as long as the store takes."""
         url = Links(request.mount(route.pattern))
         try:
-            return _protected(self._visit(route, request, _access(verdict), url))
-        except Refusal as refusal:
-            return self.refuse(refusal, url)
+            return _protected(self._call_page(route, request, _access(verdict), url))
+        except HttpError as error:
+            return self.error_page(error, url)
         except (InvalidJob, InvalidSchedule) as error:
-            return self.refuse(Refusal(HTTPStatus.BAD_REQUEST, str(error)), url)
+            return self.error_page(HttpError(HTTPStatus.BAD_REQUEST, str(error)), url)
         except (StoreUnavailable, ConfigurationError) as error:
             log.warning("The dashboard could not answer. %s", error)
             reason = "The job store is unavailable. The app's log has the details."
             if route.method == "POST":
                 reason += " Some of the change may have been made, so look before you try again."
-            return self.refuse(Refusal(HTTPStatus.SERVICE_UNAVAILABLE, reason), url)
+            return self.error_page(HttpError(HTTPStatus.SERVICE_UNAVAILABLE, reason), url)
 
     def asset(self, name: str) -> Response:
-        return _protected(assets.serve(name), caching="max-age=31536000, immutable")
+        response = Response(HTTPStatus.OK, assets.content(name), [("Content-Type", assets.CONTENT_TYPES[name])])
+        return _protected(response, caching="max-age=31536000, immutable")
 
-    def refuse(self, refusal: Refusal, url: Links) -> Response:
-        return _protected(html(refusal.status, "error.html", {"title": self._title, "url": url, "refusal": refusal}))
+    def error_page(self, error: HttpError, url: Links) -> Response:
+        return _protected(html(error.status, "error.html", {"title": self._title, "url": url, "error": error}))
 
-    def _visit(self, route: Route, request: Request, access: Access, url: Links) -> Response:
-        visit = Visit(self._runtime(), access, request, url, self._title)
+    def _call_page(self, route: Route, request: Request, access: Access, url: Links) -> Response:
+        ctx = PageContext(self._runtime().admin, access, request, url, self._title)
         if route.method == "POST":
             if access.read_only:
-                raise Refusal(HTTPStatus.FORBIDDEN, "Your access is read-only, so nothing was changed.")
+                raise HttpError(HTTPStatus.FORBIDDEN, "Your access is read-only, so nothing was changed.")
             if request.form is None:
-                raise Refusal(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, "The form is too large, so nothing was changed.")
-            visit.csrf.check()
-        return route.page(visit, *route.arguments(request.path))
+                raise HttpError(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, "The form is too large, so nothing was changed.")
+            ctx.csrf.check()
+        return route.page(ctx, *route.arguments(request.path))
 
 
 def _access(verdict: object) -> Access:
@@ -82,7 +83,7 @@ def _access(verdict: object) -> Access:
         verdict.close()
     if verdict is not False and verdict is not None:
         log.warning("authorize returned a %s, so access is refused. Return True or Access(...)", type(verdict).__name__)
-    raise Refusal(HTTPStatus.FORBIDDEN, "You do not have access to this dashboard.")
+    raise HttpError(HTTPStatus.FORBIDDEN, "You do not have access to this dashboard.")
 
 
 def _protected(response: Response, caching: str = "no-store") -> Response:

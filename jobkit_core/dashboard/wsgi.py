@@ -6,7 +6,7 @@ from http import HTTPStatus
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from jobkit_core.dashboard.assets import CONTENT_TYPES
-from jobkit_core.dashboard.messages import MAX_BODY, Fields, Refusal, Request, Response
+from jobkit_core.dashboard.messages import MAX_BODY, Fields, HttpError, Request, Response
 from jobkit_core.dashboard.rendering import Links
 from jobkit_core.dashboard.routes import ROUTES
 from jobkit_core.dashboard.site import Site
@@ -32,7 +32,7 @@ def wsgi_app(
             if route.method == method and matcher.fullmatch(path):
                 return site.respond(route, request, authorize(environ))
         url = Links(request.mount(re.sub("/+", "/", path).rstrip("/")))
-        return site.refuse(Refusal(HTTPStatus.NOT_FOUND, "There is no such page."), url)
+        return site.error_page(HttpError(HTTPStatus.NOT_FOUND, "There is no such page."), url)
 
     def app(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         response = respond(environ)

@@ -3,14 +3,13 @@
 from operator import attrgetter
 from typing import Any
 
-from jobkit_core.admin.search import query_for
+from jobkit_core.admin.filters import query_for
 from jobkit_core.api.info import JobInfo
 from jobkit_core.kit import JobKit
 from jobkit_core.model.errors import InvalidJob, UnknownJob
 from jobkit_core.model.job import Job
 from jobkit_core.model.text import shortened
 from jobkit_core.serialization.round_trip import field_names
-from jobkit_core.stores.contract import pages
 
 _MOST_SHOWN = 20
 
@@ -30,26 +29,26 @@ def assert_enqueued(
     exact number of jobs. Raises `AssertionError`, or `UnknownJob` and `InvalidJob` for a mistake in the call.
     """
     __tracebackhide__ = True
-    backend = kit.runtime
+    admin = kit.runtime.admin
     record_type = expected if isinstance(expected, type) else type(expected)
-    job_type = next((each for each in backend.registry.job_types if each.record_type is record_type), None)
+    job_type = next((each for each in admin.registry.job_types if each.record_type is record_type), None)
     if job_type is None:
         raise UnknownJob(f"{record_type.__name__} is not registered with this kit, so it cannot have been enqueued.")
     fields = where or {}
     if unknown := fields.keys() - set(field_names(record_type) or fields):
         raise InvalidJob(f"{record_type.__name__} has no field {min(unknown)!r}.")
-    query = query_for(None, state=state, queue=queue)
+    query = query_for(state=state, queue=queue)
 
     def is_expected(job: Job) -> bool:
-        if backend.registry.by_name.get(job.name) is not job_type or not query.matches(job):
+        if admin.registry.by_name.get(job.name) is not job_type or not query.matches(job):
             return False
         record = job_type.decode(job)
         return expected in (record_type, record) and all(getattr(record, key) == fields[key] for key in fields)
 
-    stored = [job for page in pages(backend.store, query_for(None)) for job in page]
+    stored = list(admin.oldest_first(query_for()))
     found = sorted(filter(is_expected, stored), key=attrgetter("created_at"))  # ids do not follow a Clock
     if len(found) == times or (found and times is None):
-        return backend.registry.info(found[-1]) if found else None
+        return admin.registry.info(found[-1]) if found else None
     conditions = {"with": fields, "in the queue": queue, "in the state": state}
     wanted = " ".join(
         [record_type.__name__ if expected is record_type else repr(expected)]
@@ -57,7 +56,7 @@ def assert_enqueued(
     )
     # Jobs of the expected type first, since a near miss is the likeliest cause.
     shown = sorted(stored, key=lambda job: job.name != job_type.options.name)[:_MOST_SHOWN]
-    lines = [f"  {_described(backend.registry.info(job))}" for job in shown]
+    lines = [f"  {_described(admin.registry.info(job))}" for job in shown]
     if len(stored) > len(shown):
         lines.append(f"  and {len(stored) - len(shown):,} more")
     raise AssertionError(

@@ -47,16 +47,16 @@ class Clock:
 
         Schedules fire on the way, delayed jobs become due and old ones expire, but none runs until `kit.drain()`.
         """
-        for _ in self._stops(duration):
+        for _ in self._steps(duration):
             pass
 
     def run_for(self, duration: Duration, raise_errors: bool = True) -> int:
         """As `advance`, by seconds or a `timedelta`, and runs each job when it is due. Counts the attempts."""
-        return sum(self._runtime.drain(False, raise_errors) for _ in self._stops(duration))
+        return sum(self._runtime.drain(False, raise_errors) for _ in self._steps(duration))
 
     async def async_run_for(self, duration: Duration, raise_errors: bool = True) -> int:
         """As `run_for`, by seconds or a `timedelta`, with async handlers on the caller's event loop."""
-        return sum([await self._runtime.async_drain(False, raise_errors) for _ in self._stops(duration)])
+        return sum([await self._runtime.async_drain(False, raise_errors) for _ in self._steps(duration)])
 
     def jump_to(self, instant: datetime) -> None:
         """Sets the time as if nothing had run meanwhile. Schedules meet their missed ticks at the next move."""
@@ -64,7 +64,7 @@ class Clock:
         self._scheduler = self._runtime.build_maintenance()[0]
         self._expire_at = self._now
 
-    def _stops(self, duration: Duration) -> Iterator[None]:
+    def _steps(self, duration: Duration) -> Iterator[None]:
         length = seconds(duration, "duration", ConfigurationError)
         if not length and duration:
             raise ConfigurationError(f"The clock cannot move on by {duration!r}. To go back, use jump_to.")
@@ -81,7 +81,7 @@ class Clock:
             yield
             if self._now >= end:
                 return
-            # Asked after the jobs have run, since they may have filled a limit or been put off.
+            # Computed after the jobs have run, since they may have filled a limit or been rescheduled.
             self._now = min(instant for instant in (end, *self._due_by(end)) if instant > self._now)
 
     def _expire(self) -> None:

@@ -1,28 +1,27 @@
 import pytest
 
 from jobkit_core.admin import scan
-from jobkit_core.admin.bulk import apply_to_matching
-from jobkit_core.admin.search import query_for
+from jobkit_core.admin.filters import query_for
 from tests.support.kits import Task, fail
 
 
 def totals(pages):
-    return tuple(map(sum, zip(*pages, strict=True)))
+    return list(pages)[-1]
 
 
 @pytest.fixture
 def small_steps(monkeypatch):
-    monkeypatch.setattr(scan, "STRETCH", 8)
-    monkeypatch.setattr("jobkit_core.admin.bulk.PAGE", 3)
+    monkeypatch.setattr(scan, "CHUNK", 8)
+    monkeypatch.setattr("jobkit_core.admin.service.PAGE", 3)
 
 
 def test_a_job_that_fails_again_at_once_is_retried_only_once(make_kit, small_steps):
     kit = make_kit(fail, defaults={"retries": 0})
     ids = kit.jobs.enqueue_many(Task("wanted" if n % 2 else "other") for n in range(30))
     kit.drain(raise_errors=False)
-    query = query_for(None, state=["failed", "scheduled"], text="wanted")
+    query = query_for(state=["failed", "scheduled"], text="wanted")
     pages = []
-    for page in apply_to_matching(kit.runtime, "retry", query, actor="ops"):
+    for page in kit.runtime.admin.scoped(None, "ops").apply_to_matching("retry", query):
         pages.append(page)
         kit.jobs.enqueue(Task("wanted"))
         kit.drain(raise_errors=False)
@@ -37,7 +36,7 @@ def test_members_that_are_reached_through_their_batch_count_as_changed(make_kit)
         for _ in range(3):
             batch.enqueue(Task())
     kit.drain(raise_errors=False)
-    assert totals(apply_to_matching(kit.runtime, "retry", query_for(None, state="failed"))) == (4, 4)
+    assert totals(kit.runtime.admin.apply_to_matching("retry", query_for(state="failed"))) == (4, 4)
     assert kit.jobs.count(state="enqueued") == 3
 
 
@@ -46,6 +45,6 @@ def test_only_the_matching_jobs_of_the_tenant_change(make_kit, small_steps, acti
     kit = make_kit()
     for tenant in ("a", "b"):
         kit.jobs.for_tenant(tenant).enqueue_many([Task()] * 10)
-    assert totals(apply_to_matching(kit.runtime, action, query_for("a", name="Task"))) == (10, 10)
+    assert totals(kit.runtime.admin.scoped("a").apply_to_matching(action, query_for(name="Task"))) == (10, 10)
     assert {job.tenant for job in kit.jobs.find(state="enqueued")} == {"b"}
     assert kit.jobs.count() == left

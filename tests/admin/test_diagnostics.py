@@ -3,12 +3,12 @@ from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
 from jobkit_core.admin.diagnostics import needs_attention
-from jobkit_core.worker.lease import Lease
+from jobkit_core.settings import WorkerSettings
 from tests.support.kits import PATIENCE, Other, Task, eventually
 
 
 def found(kit, tenant=None):
-    return [(each.kind, each.subject) for each in needs_attention(kit.runtime, tenant)]
+    return [(each.kind, each.subject) for each in needs_attention(kit.runtime.admin.scoped(tenant))]
 
 
 def test_a_queue_is_unserved_until_a_worker_takes_it(make_kit):
@@ -52,7 +52,7 @@ def test_scheduled_jobs_that_nobody_makes_due(make_kit):
 
 def test_a_worker_whose_lease_ran_out(make_kit):
     kit = make_kit(lease=0.2)
-    lease = Lease(kit.runtime, "gone", None, 1, [])
+    lease = kit.runtime.build_worker(WorkerSettings(name="gone")).lease
     lease.beat()
     eventually(lambda: found(kit) == [("silent_worker", lease.owner)])
     assert found(kit, "a") == []

@@ -10,7 +10,7 @@ from tests.support.kits import Task
 from tests.support.stores import on_memory
 
 
-def ending(seconds=1.0, tenant=None):
+def sample(seconds=1.0, tenant=None):
     return tenant, "Task", "succeeded", duration_class(int(seconds * 1e6))
 
 
@@ -18,10 +18,10 @@ def test_workers_that_flush_at_once_lose_no_count(make_kit):
     store = make_kit().runtime.store
 
     def work(tenant):
-        tally = StatisticsBuffer(store)
+        buffer = StatisticsBuffer(store)
         for _ in range(5):
-            tally.add([ending(tenant=tenant)] * 2, store.now())
-            tally.flush()
+            buffer.add([sample(tenant=tenant)] * 2, store.now())
+            buffer.flush()
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(work, ["a", "a", "all", None]))
@@ -39,7 +39,7 @@ def test_a_worker_stores_its_last_counts_as_it_stops_and_a_snooze_is_none(make_k
     kit = make_kit(run)
     kit.jobs.enqueue_many([Task()] * 3)
     kit.worker().run(burst=True)
-    assert by_name(kit.runtime.store, None, 2)["Task"].endings == {"succeeded": 3}
+    assert by_name(kit.runtime.store, None, 2)["Task"].outcomes == {"succeeded": 3}
 
 
 @on_memory
@@ -48,23 +48,23 @@ def test_counts_wait_out_an_outage_and_durations_are_within_a_tenth(make_kit, mo
         raise StoreUnavailable("away")
 
     store = make_kit().runtime.store
-    tally = StatisticsBuffer(store)
-    tally.add([ending(seconds) for seconds in range(1, 101)], store.now())
+    buffer = StatisticsBuffer(store)
+    buffer.add([sample(seconds) for seconds in range(1, 101)], store.now())
     with monkeypatch.context() as patch, pytest.raises(StoreUnavailable):
         patch.setattr(store, "swap", away)
-        tally.flush()
-    tally.flush()
-    figures = by_name(store, None, 2)["Task"]
-    assert figures.attempts == 100
-    assert [figures.seconds_at(share) for share in (0.5, 0.95, 1)] == pytest.approx([50, 95, 100], rel=0.1)
+        buffer.flush()
+    buffer.flush()
+    stats = by_name(store, None, 2)["Task"]
+    assert stats.attempts == 100
+    assert [stats.seconds_at(share) for share in (0.5, 0.95, 1)] == pytest.approx([50, 95, 100], rel=0.1)
 
 
 @on_memory
 def test_entries_expire_by_themselves(make_kit):
     store = make_kit().runtime.store
     for age in (9 * DAY, 6 * DAY, 0):
-        tally = StatisticsBuffer(store)
-        tally.add([ending()], store.now() - age)
-        tally.flush()
+        buffer = StatisticsBuffer(store)
+        buffer.add([sample()], store.now() - age)
+        buffer.flush()
     kept = Counter(entry.key.partition(":")[0] for entry in store.read(statistics.KIND))
     assert kept == {"fine": 1, "names": 1, "coarse": 2}

@@ -1,10 +1,11 @@
 from dataclasses import dataclass
 
 import pytest
+from click import ClickException
 from click.testing import CliRunner
 
-from jobkit_core import JobKit, JobKitError, Rate, Recurring, job
-from jobkit_core.cli.commands.move import move as command
+from jobkit_core import JobKit, Rate, Recurring, job
+from jobkit_core.cli import main
 from jobkit_core.stores.sql.sqlite import SqliteStore
 from tests.support.kits import Other, Task, fail, handler_for, states
 from tests.support.stores import on_durable_stores
@@ -30,7 +31,11 @@ def kit_on(closing):
 
 
 def move(source, target):
-    return CliRunner().invoke(command, ["--from", source, "--url", target], catch_exceptions=False).output
+    return run_move("--from", source, "--url", target)
+
+
+def run_move(*arguments):
+    return CliRunner().invoke(main, ["move", *arguments], catch_exceptions=False, standalone_mode=False).output
 
 
 def contents(kit):
@@ -108,7 +113,7 @@ def test_a_job_that_is_enqueued_during_the_move_is_kept_and_reported(kit_on, mon
         return real(store, jobs)
 
     monkeypatch.setattr(SqliteStore, "insert", insert)
-    with pytest.raises(JobKitError, match="holds 1 more"):
+    with pytest.raises(ClickException, match="holds 1 more"):
         move(OLD, NEW)
     assert [[each.args["name"] for each in kit.jobs.find()] for kit in (old, new)] == [["late"], ["task"]]
 
@@ -117,7 +122,7 @@ def test_a_job_that_is_enqueued_during_the_move_is_kept_and_reported(kit_on, mon
 def test_a_running_worker_stops_the_move(kit_on, busy):
     kits = {OLD: kit_on(OLD), NEW: kit_on(NEW)}
     kits[OLD].jobs.enqueue(Task(), delay=3600)
-    with kits[busy].worker(), pytest.raises(JobKitError, match="Stop the workers"):
+    with kits[busy].worker(), pytest.raises(ClickException, match="Stop the workers"):
         move(OLD, NEW)
     assert [kit.jobs.count() for kit in kits.values()] == [1, 0]
 
@@ -126,7 +131,7 @@ def test_one_store_under_two_names_is_not_emptied(kit_on, tmp_path):
     old = kit_on(OLD)
     old.jobs.enqueue(Task())
     (tmp_path / "link.db").symlink_to("old.db")
-    with pytest.raises(JobKitError, match="is the store in use"):
+    with pytest.raises(ClickException, match="is the store in use"):
         move("sqlite:///link.db", OLD)
     assert old.jobs.count() == 1
 
@@ -135,8 +140,8 @@ def test_jobs_are_not_moved_into_an_apps_memory(kit_on, write_module):
     old = kit_on(OLD)
     old.jobs.enqueue(Task())
     write_module("mine.py", "import jobkit_core; kit = jobkit_core.JobKit(url='memory://')")
-    with pytest.raises(JobKitError, match="only inside its own process"):
-        CliRunner().invoke(command, ["--from", OLD, "--app", "mine:kit"], catch_exceptions=False)
+    with pytest.raises(ClickException, match="only inside its own process"):
+        run_move("--from", OLD, "--app", "mine:kit")
     assert old.jobs.count() == 1
 
 
@@ -148,6 +153,6 @@ def test_scripts_get_the_counts_as_json(kit_on, jobkit):
 
 def test_a_mistyped_store_is_an_error_and_is_not_created(kit_on, tmp_path):
     kit_on(NEW)
-    with pytest.raises(JobKitError, match=r"typo\.db"):
+    with pytest.raises(ClickException, match=r"typo\.db"):
         move("sqlite:///typo.db", NEW)
     assert not (tmp_path / "typo.db").exists()

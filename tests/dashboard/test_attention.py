@@ -5,17 +5,17 @@ from dataclasses import replace
 
 from jobkit_core import Access
 from jobkit_core.admin.diagnostics import needs_attention
-from jobkit_core.worker.lease import Lease
+from jobkit_core.settings import WorkerSettings
 from tests.cli.conftest import invoke
 from tests.support.apps.isolated import Alone
-from tests.support.kits import PATIENCE, Task, eventually, handler_for
+from tests.support.kits import PATIENCE, Task, do_nothing, eventually, handler_for
 from tests.support.stores import only_on
 
 on_sqlite = only_on("sqlite")
 
 
 def kinds(kit):
-    return [each.kind for each in needs_attention(kit.runtime)]
+    return [each.kind for each in needs_attention(kit.runtime.admin)]
 
 
 def levels(url, code):
@@ -40,7 +40,7 @@ def test_a_deep_backlog_of_isolated_jobs_asks_for_jobkit_worker(mount, url):
 def test_an_isolated_job_that_a_worker_can_take_is_not_reported(make_kit):
     kit = make_kit(handlers=[handler_for(Alone)])
     kit.jobs.enqueue(Alone())
-    Lease(kit.runtime, "supervised", None, 1, []).beat()
+    kit.runtime.build_worker(WorkerSettings(name="supervised"), run_isolated=do_nothing).lease.beat()
     assert kinds(kit) == []
 
 
@@ -67,11 +67,11 @@ def test_a_job_that_shutdowns_keep_interrupting_is_reported_once(mount, url):
 @on_sqlite
 def test_a_stalled_worker_is_a_warning_until_its_own_next_heartbeat(mount, url, viewer):
     kit, browser = mount(url=url, lease=3600)
-    backend = kit.runtime
-    lease = Lease(backend, "stuck", None, 1, [])
+    runtime = kit.runtime
+    lease = runtime.build_worker(WorkerSettings(name="stuck")).lease
     lease.beat()
-    backend.workers.renew_stalled(lease.owner, False)
-    backend.store.swap([replace(each, due_at=each.due_at - 10_000_000) for each in backend.store.read("worker")])
+    runtime.workers.renew_stalled(lease.owner, False)
+    runtime.store.swap([replace(each, due_at=each.due_at - 10_000_000) for each in runtime.store.read("worker")])
     assert f"Worker {lease.owner} has been stalled" in browser.get("/").part("attention").text
     assert levels(url, code=0)["stalled_worker"] == "warning"
     viewer.access = Access(tenant="acme")

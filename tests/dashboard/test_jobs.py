@@ -5,7 +5,7 @@ import pytest
 
 from jobkit_core import Access
 from jobkit_core.admin import scan
-from jobkit_core.dashboard.pages import bulk, failures, jobs
+from jobkit_core.dashboard.pages import bulk, jobs, reports
 from tests.support.kits import PATIENCE, Other, Task, eventually, states
 from tests.support.stores import only_on
 
@@ -80,8 +80,8 @@ def test_pages_of_a_list_hold_each_job_once(mount):
 
 
 def test_a_search_that_runs_out_of_time_says_how_far_it_looked_and_goes_on(mount, monkeypatch):
-    monkeypatch.setattr(scan, "STRETCH", 10)
-    monkeypatch.setattr(jobs, "_SEARCH", 0)
+    monkeypatch.setattr(scan, "CHUNK", 10)
+    monkeypatch.setattr(jobs, "SEARCH", 0)
     kit, browser = mount()
     ids = kit.jobs.enqueue_many(Task("hay" if n % 20 else "needle") for n in range(60))
     page = browser.get("/jobs", q="needle")
@@ -94,8 +94,8 @@ def test_a_search_that_runs_out_of_time_says_how_far_it_looked_and_goes_on(mount
 
 
 def test_failures_that_were_not_all_read_say_so(mount, monkeypatch):
-    monkeypatch.setattr(failures, "_STEP", 2)
-    monkeypatch.setattr(failures, "_READING", 0)
+    monkeypatch.setattr(reports, "_FAILURES_PER_READ", 2)
+    monkeypatch.setattr(reports, "_READING", 0)
     kit, browser = mount()
     kit.jobs.enqueue_many([Task("OSError: old"), *[Task("KeyError: new")] * 3])
     kit.drain(raise_errors=False)
@@ -132,7 +132,7 @@ def test_all_that_match_means_those_that_were_counted(mount):
 
 def test_a_change_that_takes_too_long_asks_about_the_rest(mount, monkeypatch):
     monkeypatch.setattr(bulk, "_ACTING", 0)
-    monkeypatch.setattr("jobkit_core.admin.bulk.PAGE", 3)
+    monkeypatch.setattr("jobkit_core.admin.service.PAGE", 3)
     kit, browser = mount()
     kit.jobs.enqueue_many([Task()] * 5)
     page = browser.get("/jobs").press("Cancel all").press("Cancel 5 jobs")

@@ -1,7 +1,7 @@
 import pytest
 
 from jobkit_core import Access, Recurring
-from jobkit_core.dashboard import formats
+from jobkit_core.dashboard import rendering
 from jobkit_core.dashboard.routes import ROUTES
 from tests.support.kits import Other, Task, eventually
 
@@ -62,4 +62,4 @@ def test_graphs_and_job_types_outlive_the_jobs(mount):
     [(0, "<1 ms"), (0.25, "250 ms"), (0.9999, "1 s"), (1.26, "1.3 s"), (59.7, "1m"), (3601, "1h"), (90_000, "1d 1h")],
 )
 def test_durations_read_short(seconds, text):
-    assert formats.duration(seconds) == text
+    assert rendering.duration(seconds) == text

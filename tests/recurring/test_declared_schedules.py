@@ -31,7 +31,7 @@ def stored(kit):
 
 
 def clashes(kit):
-    return [each.message for each in needs_attention(kit.runtime) if each.kind == "schedule_clash"]
+    return [each.message for each in needs_attention(kit.runtime.admin) if each.kind == "schedule_clash"]
 
 
 def app_with(make_kit, record, **timing):
@@ -121,7 +121,7 @@ def test_a_declaration_does_not_destroy_another_apps_added_schedule(make_kit):
     shop, blog = app_with(make_kit, Task()), make_kit(records=[Other], handlers=[])
     blog.jobs.add_recurring(Recurring("cleanup", Other(), cron="@yearly"))
     with shop.worker():
-        assert "add_recurring" in eventually(lambda: needs_attention(blog.runtime), timeout=20)[0].fix
+        assert "add_recurring" in eventually(lambda: needs_attention(blog.runtime.admin), timeout=20)[0].fix
         assert [each.name for each in blog.jobs.list_recurring()] == ["Other"]
         blog.jobs.remove_recurring("cleanup")
         eventually(lambda: shop.jobs.count(name="Task"))

@@ -9,60 +9,58 @@ import click
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from jobkit_core.admin.bulk import Action, Confirmed, apply_to_matching, verb_for
-from jobkit_core.admin.search import query_for
+from jobkit_core.admin.actions import Action
+from jobkit_core.admin.confirmation import Confirmed
+from jobkit_core.admin.filters import query_for
+from jobkit_core.admin.service import Admin
 from jobkit_core.admin.wording import DONE, WHY_NOT, counted, with_left_alone
-from jobkit_core.cli.actor import actor
 from jobkit_core.cli.output import report
 from jobkit_core.cli.selection import filter_options
-from jobkit_core.cli.target import Target, target_options
+from jobkit_core.cli.target import open_admin, target_options
 from jobkit_core.model.job import CANCELLED, ENQUEUED, FAILED, FINISHED, PROCESSING, UNFINISHED
-from jobkit_core.runtime import Runtime
 from jobkit_core.stores.query import Query
 
 
 class _Verb(NamedTuple):
     action: Action
-    usual_states: tuple[str, ...]  # where the filters name none
-    satisfied_states: tuple[str, ...]  # in which a job that does not change is no failure
+    default_states: tuple[str, ...]  # used when the filters name no state
+    satisfied_states: tuple[str, ...]  # a job that stays unchanged in one of these is no error
 
 
 def _command(verb: _Verb, about: str) -> click.Command:
     @click.command(verb.action, help=about)
     @click.argument("ids", nargs=-1)
     @filter_options
-    @click.option("--all", "everything", is_flag=True, help=f"Every job that is {' or '.join(verb.usual_states)}.")
+    @click.option("--all", "everything", is_flag=True, help=f"Every job that is {' or '.join(verb.default_states)}.")
     @click.option("--dry-run", is_flag=True, help="Only say how many jobs match.")
     @click.option("--yes", "-y", is_flag=True, help="Do not ask first. Only a terminal is ever asked.")
     @target_options
     def command(ids: tuple[str, ...], everything: bool, dry_run: bool, yes: bool, **filters: Any) -> None:
         if bool(ids) == (everything or any(filters.values())):
             raise click.UsageError("Give either job ids, or filters such as --state, --name or --all.")
-        runtime = Target.current().open()
+        admin = open_admin(filters.pop("tenant"))
         if ids:
-            return _on_ids(runtime, verb, ids, dry_run)
-        query = query_for(filters.pop("tenant"), **filters)
-        return _on_matches(runtime, verb, replace(query, states=query.states or verb.usual_states), dry_run, yes)
+            return _on_ids(admin, verb, ids, dry_run)
+        query = query_for(**filters)
+        return _on_matches(admin, verb, replace(query, states=query.states or verb.default_states), dry_run, yes)
 
     return command
 
 
-def _on_ids(runtime: Runtime, verb: _Verb, given: Sequence[str], dry_run: bool) -> None:
-    ids = list(dict.fromkeys(runtime.jobs.get(each).id for each in given))  # an unknown one stops it all
+def _on_ids(admin: Admin, verb: _Verb, given: Sequence[str], dry_run: bool) -> None:
+    ids = list(dict.fromkeys(admin.require(each).id for each in given))  # an unknown id fails before anything changes
     if dry_run:
         return _report(verb, len(ids), None)
-    store, apply = runtime.store, verb_for(runtime, verb.action)
-    unchanged = [each for each in ids if not apply(store.get([each]), actor())]
+    unchanged = [each for each in ids if not admin.apply(verb.action, admin.get([each]))]
     _report(verb, len(ids), len(ids) - len(unchanged))
-    if refused := [job for job in store.get(unchanged) if job.state not in verb.satisfied_states]:
+    if refused := [job for job in admin.get(unchanged) if job.state not in verb.satisfied_states]:
         states = " ".join(f"Job {job.id} is {job.state}." for job in refused)
         raise click.ClickException(f"{states} {WHY_NOT[verb.action]}")
     return None
 
 
-def _on_matches(runtime: Runtime, verb: _Verb, query: Query, dry_run: bool, yes: bool) -> None:
-    store, confirmed = runtime.store, None
-    counted_at, total = store.now(), store.count(query)
+def _on_matches(admin: Admin, verb: _Verb, query: Query, dry_run: bool, yes: bool) -> None:
+    counted_at, total, confirmed = admin.now(), admin.count(query), None
     if dry_run:
         return _report(verb, total, None)
     if not total:  # nothing was asked, so a job that comes to match now must not change
@@ -70,15 +68,14 @@ def _on_matches(runtime: Runtime, verb: _Verb, query: Query, dry_run: bool, yes:
     if not yes and sys.stdin.isatty():
         click.confirm(f"{verb.action.capitalize()} {counted(total, 'job')}?", abort=True, err=True)
         confirmed = Confirmed(total, counted_at)
-    pages = apply_to_matching(runtime, verb.action, query, actor=actor(), confirmed=confirmed)
     matched = changed = left_alone = 0
     console = Console(stderr=True)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     try:
         with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
             bar = progress.add_task(verb.action.capitalize(), total=total)
-            for in_page, changed_in_page in pages:
-                matched, changed = matched + in_page, changed + changed_in_page
+            for totals in admin.apply_to_matching(verb.action, query, confirmed):
+                matched, changed = totals
                 progress.update(bar, completed=matched)
         left_alone = total - matched if confirmed else 0
     finally:  # after an outage or Ctrl+C too, since what was done stays done

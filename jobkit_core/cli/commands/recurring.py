@@ -4,12 +4,11 @@ from collections.abc import Callable
 
 import click
 
+from jobkit_core.admin.service import Admin
 from jobkit_core.api.info import RecurringInfo
-from jobkit_core.backend import Backend
-from jobkit_core.cli.actor import actor
 from jobkit_core.cli.output import report, table
 from jobkit_core.cli.selection import tenant_option
-from jobkit_core.cli.target import Target, target_options
+from jobkit_core.cli.target import open_admin, target_options
 from jobkit_core.model.errors import JobNotFound
 from jobkit_core.recurring.ticks import Schedule, schedule_key
 
@@ -31,7 +30,7 @@ def recurring(context: click.Context) -> None:
 @target_options
 def list_(tenant: str | None) -> None:
     """Lists the schedules."""
-    schedules = Target.current().open().schedules.list(tenant)
+    schedules = open_admin(tenant).schedules()
     rows = (
         [each.id, each.name, _timing(each), each.next_run_at or "paused", each.last_run_at, each.tenant]
         for each in schedules
@@ -40,46 +39,46 @@ def list_(tenant: str | None) -> None:
     report(schedules, (lambda: table(headings, rows)) if schedules else "There is no schedule.")
 
 
-def _on_one(act: Callable[[Backend, Schedule], None]) -> click.Command:
+def _schedule_command(act: Callable[[Admin, Schedule], None]) -> click.Command:
     @recurring.command(act.__name__, help=act.__doc__)
     @click.argument("id")
     @tenant_option
     @target_options
     def command(id: str, tenant: str | None) -> None:
-        backend = Target.current().open(may_create=True)
+        admin = open_admin(tenant, may_create=True)
         for spelling in (id, id.strip()):
-            if schedule := backend.schedules.get(schedule_key(tenant, spelling)):
-                return act(backend, schedule)
+            if schedule := admin.schedule(schedule_key(tenant, spelling)):
+                return act(admin, schedule)
         raise JobNotFound(f"There is no schedule {id!r}. `jobkit recurring` lists them, and a tenant's needs --tenant.")
 
     return command
 
 
-@_on_one
-def trigger(backend: Backend, schedule: Schedule) -> None:
+@_schedule_command
+def trigger(admin: Admin, schedule: Schedule) -> None:
     """Enqueues the schedule's job now."""
-    job_id = backend.firing.trigger(schedule, actor())
+    job_id = admin.trigger_schedule(schedule)
     report({"id": schedule.id, "job_id": job_id}, f"Enqueued job {job_id}.")
 
 
-@_on_one
-def pause(backend: Backend, schedule: Schedule) -> None:
+@_schedule_command
+def pause(admin: Admin, schedule: Schedule) -> None:
     """Stops the schedule from firing."""
-    changed = backend.schedules.set_paused(schedule.key, True)
+    changed = admin.set_schedule_paused(schedule.key, True)
     report({"id": schedule.id, "changed": changed}, f"{schedule.id!r} is paused.")
 
 
-@_on_one
-def resume(backend: Backend, schedule: Schedule) -> None:
+@_schedule_command
+def resume(admin: Admin, schedule: Schedule) -> None:
     """Lets the schedule fire again, from its next tick."""
-    changed = backend.schedules.set_paused(schedule.key, False)
+    changed = admin.set_schedule_paused(schedule.key, False)
     report({"id": schedule.id, "changed": changed}, f"{schedule.id!r} is active.")
 
 
-@_on_one
-def remove(backend: Backend, schedule: Schedule) -> None:
+@_schedule_command
+def remove(admin: Admin, schedule: Schedule) -> None:
     """Removes a schedule that was added at run time."""
-    changed = backend.schedules.remove(schedule.key)
+    changed = admin.remove_schedule(schedule.key)
     report({"id": schedule.id, "changed": changed}, f"Removed {schedule.id!r}.")
 
 

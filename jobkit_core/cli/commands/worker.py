@@ -8,7 +8,6 @@ import click
 
 from jobkit_core.cli.target import Target, app_option
 from jobkit_core.supervisor.messages import Options
-from jobkit_core.supervisor.supervisor import Supervisor
 from jobkit_core.terminal import start_logging
 
 _MOST_PROCESSES = 256
@@ -68,6 +67,8 @@ def worker(context: click.Context, /, **options: Any) -> None:
     SIGTERM or Ctrl+C gives running jobs shutdown_timeout seconds (20), and puts the rest back with no retry
     used. A second signal ends that grace.
     """
+    from jobkit_core.supervisor.supervisor import Supervisor  # here, so that --help stays quick
+
     if not (load_kit := Target.current().kit_loader()):
         raise click.UsageError(
             "A worker needs the app's handlers, as in: jobkit --app myapp:app worker. For its store, set JOBKIT_URL."

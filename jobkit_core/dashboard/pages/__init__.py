@@ -1,1 +1,1 @@
-"""One module for each page, with the actions that it offers."""
+"""The pages and their actions. They read and change things only through `ctx.admin`, which applies the tenant."""

@@ -14,8 +14,6 @@ _MOST_TEXT = 1000
 
 
 def query_for(
-    tenant: str | None,
-    /,
     *,
     state: object = None,
     name: object = None,
@@ -35,20 +33,19 @@ def query_for(
         raise InvalidJob(f"text may have at most {_MOST_TEXT:,} characters.")
     return Query(
         states=() if state is None else _states(state),
-        tenant=tenant,
         name=_trimmed(_stored(name, "name", "the job's stored name, as in name='SendEmail'")),
         queue=_trimmed(_stored(queue, "queue", "a queue's name")),
         batch_id=_related(batch, "batch"),
         parent_id=_related(parent, "parent"),
         correlation_id=_stored(correlation_id, "correlation_id", "text"),
-        # NUL stands escaped in stored JSON, so it can be searched for.
+        # NUL is escaped in stored JSON, so it can be searched for.
         text=needle and needle.encode(errors="replace").decode(),
         before=cursor,
     )
 
 
 def job_id_of(value: object, what: str = "id") -> str | None:
-    """The id that a caller gave, or `None` if no job can have it. A job or a batch in its place is refused."""
+    """The id that a caller gave, or `None` if no job can have it. An object such as a `JobInfo` is refused."""
     if value is not None and not isinstance(value, str | UUID):
         raise InvalidJob(f"{what} must be a job's id, such as job.id or batch.id, not {value!r:.80}.")
     return parse_id(value)

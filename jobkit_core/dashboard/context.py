@@ -1,16 +1,16 @@
 """One authorized request: what a page may see, and how it answers."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Iterable
 from http import HTTPStatus
 from urllib.parse import quote, unquote
 
+from jobkit_core.admin.service import Admin
 from jobkit_core.api.access import Access
-from jobkit_core.backend import Backend
+from jobkit_core.api.info import JobInfo
 from jobkit_core.dashboard import csrf
-from jobkit_core.dashboard.messages import Fields, Refusal, Request, Response
+from jobkit_core.dashboard.messages import Fields, Request, Response
 from jobkit_core.dashboard.rendering import Links, html
-from jobkit_core.model.ids import parse_id
 from jobkit_core.model.job import FAILED, Job
 from jobkit_core.model.text import shortened
 from jobkit_core.model.times import to_datetime
@@ -22,46 +22,33 @@ MOST_COUNTED = 100_000
 _NOTICE = "jobkit_notice"
 
 
-class Visit:
-    def __init__(self, backend: Backend, access: Access, request: Request, url: Links, title: str) -> None:
-        self.backend = backend
-        self.store = backend.store
+class PageContext:
+    def __init__(self, admin: Admin, access: Access, request: Request, url: Links, title: str) -> None:
+        self.admin = admin.scoped(access.tenant, access.actor or "dashboard")
         self.request = request
         self.form = request.form or Fields()
         self.url = url
-        self.access = access
-        self.tenant = access.tenant
-        self.actor = access.actor or "dashboard"
         self.csrf = csrf.Csrf(request, access)
+        self._access = access
         self._title = title
 
-    def jobs(self, ids: Collection[str]) -> list[Job]:
-        """Those that exist and may be seen, oldest first."""
-        visible = (job for job in self.store.get(set(ids)) if self.tenant in (None, job.tenant))
-        return sorted(visible, key=lambda job: job.id)
-
-    def job(self, spelled: str) -> Job:
-        """Another tenant's job is told apart from a missing one by nothing."""
-        if (job_id := parse_id(spelled)) and (jobs := self.jobs([job_id])):
-            return jobs[0]
-        raise Refusal(HTTPStatus.NOT_FOUND, "There is no such job. It may have expired or been deleted.")
-
-    def count(self, state: str) -> int:
-        return self.store.count(Query(states=(state,), tenant=self.tenant), MOST_COUNTED)
+    def infos(self, jobs: Iterable[Job]) -> list[JobInfo]:
+        """The jobs as templates show them."""
+        return [self.admin.registry.info(job) for job in jobs]
 
     def audit(self, action: str, subject: object) -> None:
-        fields = {"actor": self.actor, "tenant": self.tenant, "action": action, "subject": subject}
+        fields = {"actor": self.admin.actor, "tenant": self.admin.tenant, "action": action, "subject": subject}
         audit_log.info("actor=%r tenant=%r action=%s subject=%r", *fields.values(), extra={"audit": fields})
 
-    def page(self, template: str, **context: object) -> Response:
+    def render(self, template: str, **context: object) -> Response:
         notice = unquote(self.request.cookie(_NOTICE))
         common = {
             "title": self._title,
             "url": self.url,
-            "access": self.access,
+            "access": self._access,
             "csrf_token": self.csrf.token,
-            "now": to_datetime(self.store.now()),
-            "failed_count": self.count(FAILED),
+            "now": to_datetime(self.admin.now()),
+            "failed_count": self.admin.count(Query(states=(FAILED,)), MOST_COUNTED),
             "most_counted": MOST_COUNTED,
             "notice": notice,
         }

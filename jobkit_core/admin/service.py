@@ -1,0 +1,194 @@
+"""The one service for reading and changing jobs, queues and schedules. It applies the tenant to every call."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain
+from typing import Self
+
+from jobkit_core.admin import scan, statistics
+from jobkit_core.admin.actions import Action, Actions
+from jobkit_core.admin.confirmation import Confirmed
+from jobkit_core.admin.filters import job_id_of
+from jobkit_core.api.info import QueueInfo, RecurringInfo
+from jobkit_core.api.recurring import Recurring
+from jobkit_core.concurrency.wakeups import Wakeups
+from jobkit_core.enqueue.outbox import Outbox
+from jobkit_core.model.errors import JobKitError, JobNotFound
+from jobkit_core.model.job import ENQUEUED, SUCCEEDED, Job
+from jobkit_core.model.text import queue_name
+from jobkit_core.model.times import to_datetime
+from jobkit_core.recurring.declarations import Clash, clashes
+from jobkit_core.recurring.firing import Firing
+from jobkit_core.recurring.schedules import Schedules, schedule_of
+from jobkit_core.recurring.ticks import KIND, Schedule
+from jobkit_core.registry import Registry
+from jobkit_core.stores.contract import PAGE, PAUSED_QUEUE, Entry, Page, Store, pages
+from jobkit_core.stores.query import Order, Query
+from jobkit_core.worker_registry import Registration, WorkerRegistry
+
+_END_OF_TIME = 2**62
+
+
+@dataclass(frozen=True, slots=True)
+class Admin:
+    """With a `tenant`, other tenants' jobs and schedules do not exist. A job's history names `actor` for a change."""
+
+    registry: Registry
+    workers: WorkerRegistry
+    _store: Store
+    _outbox: Outbox | None
+    _actions: Actions
+    _schedules: Schedules
+    _firing: Firing
+    _wakeups: Wakeups
+    tenant: str | None = None
+    actor: str | None = None
+
+    def scoped(self, tenant: str | None, actor: str | None = None) -> Self:
+        return replace(self, tenant=self.tenant or tenant, actor=actor)
+
+    def now(self) -> int:
+        return self._store.now()
+
+    # Reading jobs
+
+    def get(self, ids: Iterable[str | None]) -> list[Job]:
+        """The jobs that exist, oldest first."""
+        found = self._store.get(wanted) if (wanted := set(filter(None, ids))) else []
+        return sorted((job for job in found if self.tenant in (None, job.tenant)), key=lambda job: job.id)
+
+    def look_up(self, id: object) -> list[Job]:
+        """The job with an id as a caller typed it, or none. It is found even if it is still in the outbox."""
+        job_id = job_id_of(id)
+        jobs = self.get([job_id])
+        return self.get([job_id]) if job_id and not jobs and self._outbox and self._outbox.catch_up() else jobs
+
+    def require(self, id: object) -> Job:
+        if jobs := self.look_up(id):
+            return jobs[0]
+        raise JobNotFound(
+            f"There is no job {id!r:.80}. It may have expired or been deleted, or its transaction has not committed."
+        )
+
+    def find(self, query: Query, limit: int) -> list[Job]:
+        return self._store.find(self._own(query), limit)
+
+    def page(self, query: Query, limit: int) -> Page:
+        """As `find`, but large jobs make the page shorter, which bounds memory."""
+        return self._store.page(self._own(query), limit)
+
+    def oldest_first(self, query: Query, page_size: int = PAGE) -> Iterator[Job]:
+        return chain.from_iterable(pages(self._store, self._own(query), page_size))
+
+    def search(self, query: Query, limit: int, seconds: float) -> scan.Found:
+        """As `find`, for conditions that no index serves. It stops after about `seconds`."""
+        return scan.search(self._store, self._own(query), limit, seconds)
+
+    def count(self, query: Query, cap: int | None = None) -> int:
+        return self._store.count(self._own(query), cap)
+
+    def count_within(self, query: Query, seconds: float, cap: int | None = None) -> scan.Counted:
+        return scan.count(self._store, self._own(query), seconds, cap)
+
+    def count_members(self, batch: Job, *states: str) -> int:
+        """`states` must not include succeeded, since such members may have expired."""
+        return 0 if batch.state == SUCCEEDED else self._store.count(Query(batch_id=batch.id, states=states))
+
+    def outcomes_over_time(self, series: statistics.Series, step: int, steps: int) -> statistics.Timeline:
+        return statistics.over_time(self._store, self.tenant, series, step, steps)
+
+    def statistics_by_name(self, hours: int) -> dict[str, statistics.NameStatistics]:
+        return statistics.by_name(self._store, self.tenant, hours)
+
+    # Changing jobs
+
+    def apply(self, action: Action, jobs: Sequence[Job]) -> int:
+        """Acts on jobs that were read through this service, and returns how many of them changed."""
+        verbs = {"retry": self._actions.retry, "cancel": self._actions.cancel, "delete": self._actions.delete}
+        return verbs[action](jobs, self.actor)
+
+    def apply_to_matching(
+        self, action: Action, query: Query, confirmed: Confirmed | None = None
+    ) -> Iterator[tuple[int, int]]:
+        """Yields after each page how many jobs have matched so far, and how many of them have changed.
+
+        It goes once from the newest id to the oldest, so it meets no job twice and none that is made meanwhile.
+        """
+        began, matched, changed = self.now(), 0, 0
+        for chunk in scan.chunks(self._store, self._own(query)):
+            for page in scan.newest_pages(self._store, chunk.query, PAGE):
+                chosen = confirmed.among(page, query)[: confirmed.jobs - matched] if confirmed else page
+                # An earlier page may have restarted a batch or a child, which has failed again already.
+                jobs = [job for job in chosen if action != "retry" or (job.finished_at or 0) <= began]
+                matched, changed = matched + len(chosen), changed + self.apply(action, jobs)
+                yield matched, changed
+
+    # Queues
+
+    def queues(self, cap: int | None = None, include: Iterable[str] = ()) -> list[QueueInfo]:
+        """A tenant sees only the queues that hold its jobs, since a queue's name may reveal another tenant.
+
+        Depths are counted up to `cap`. Finding the oldest job reads a whole queue, so one that deep reports
+        the job that is next in line instead, or none if it is paused or seen by a tenant.
+        """
+        paused = {entry.key for entry in self._store.read(PAUSED_QUEUE)}
+        heads = {head.queue: head.run_at for head in self._store.heads()}
+        workers = self.workers.live()
+        queues = []
+        for name in sorted(paused.union(heads, include, *(each.profile.queues or () for each in workers))):
+            due = Query(states=(ENQUEUED,), queue=name, order=Order.DUE)
+            depth = self.count(due, cap) if name in heads or name in paused else 0
+            if depth == cap:
+                oldest = heads.get(name) if self.tenant is None else None
+            else:
+                oldest = next((job.run_at for job in self.find(due, 1)), None) if depth else None
+            if depth or self.tenant is None:
+                serving = [each.id for each in workers if each.profile.serves(name)]
+                queues.append(QueueInfo(name, depth, to_datetime(oldest) if oldest else None, name in paused, serving))
+        return queues
+
+    def is_known_queue(self, name: str) -> bool:
+        """Whether a job type names the queue or jobs wait in it. A tenant is never told."""
+        declared = {job_type.options.queue for job_type in self.registry.job_types}
+        return self.tenant is None and name in declared.union(head.queue for head in self._store.heads())
+
+    def set_queue_paused(self, name: str, paused: bool) -> None:
+        if self.tenant is not None:
+            raise JobKitError("Tenants share their queues, so a tenant's manager cannot pause one. Use kit.jobs.")
+        name = queue_name(name)
+        while bool(entries := self._store.read(PAUSED_QUEUE, [name])) != paused:
+            version = entries[0].version if entries else 0
+            self._store.swap([Entry(PAUSED_QUEUE, name, "true" if paused else None, version=version)])
+        self._wakeups.jobs_are_due()
+
+    # Schedules
+
+    def schedules(self) -> list[RecurringInfo]:
+        return self._schedules.list(self.tenant)
+
+    def schedule(self, key: str) -> Schedule | None:
+        found = self._schedules.get(key)
+        return found if found and self.tenant in (None, found.tenant) else None
+
+    def added_schedules(self, limit: int | None) -> list[Schedule]:
+        """Those that `add_recurring` stored. With a `limit`, only among so many that are due first."""
+        entries = self._store.read_due(KIND, _END_OF_TIME, limit) if limit else self._store.read(KIND)
+        return [each for each in map(Schedule.of, entries) if not each.declared and self.tenant in (None, each.tenant)]
+
+    def schedule_clashes(self, live: Sequence[Registration]) -> list[Clash]:
+        return clashes(self._store, live) if self.tenant is None else []
+
+    def add_schedule(self, recurring: Recurring) -> None:
+        self._schedules.add(schedule_of(recurring, self.registry, self.tenant, declared=False))
+
+    def trigger_schedule(self, schedule: Schedule) -> str:
+        return self._firing.trigger(schedule, self.actor)
+
+    def set_schedule_paused(self, key: str, paused: bool) -> bool:
+        return bool(self.schedule(key)) and self._schedules.set_paused(key, paused)
+
+    def remove_schedule(self, key: str) -> bool:
+        return bool(self.schedule(key)) and self._schedules.remove(key)
+
+    def _own(self, query: Query) -> Query:
+        return replace(query, tenant=self.tenant)

@@ -1,0 +1,91 @@
+"""Queues, schedules and workers, and what can be done to them."""
+
+from collections import defaultdict
+from http import HTTPStatus
+from itertools import islice
+
+from jobkit_core.dashboard.context import PageContext
+from jobkit_core.dashboard.forms import PageNumber, checked
+from jobkit_core.dashboard.messages import HttpError, Response
+from jobkit_core.model.ids import parse_id
+from jobkit_core.model.job import PROCESSING, Job
+from jobkit_core.model.text import queue_name
+from jobkit_core.recurring.ticks import Schedule, schedule_key
+from jobkit_core.stores.contract import PAGE, without_contents
+from jobkit_core.stores.query import Query
+
+_DEEPEST = 50_000
+_DEEPEST_OF_A_TENANT = 2000  # no index has both tenant and queue
+_SCHEDULES_SHOWN = 100
+_JOBS_SHOWN = 10  # for each worker
+
+
+def queues(ctx: PageContext) -> Response:
+    """It lists every declared queue, so that an empty one can be paused too, and its row does not come and go."""
+    registry, deepest = ctx.admin.registry, _DEEPEST if ctx.admin.tenant is None else _DEEPEST_OF_A_TENANT
+    declared = {each.options.queue for each in registry.job_types if each is not registry.batch}
+    return ctx.render("queues.html", queues=ctx.admin.queues(deepest, include=declared), deepest=deepest)
+
+
+def pause_queue(ctx: PageContext, *, paused: bool) -> Response:
+    if ctx.admin.tenant is not None:
+        raise HttpError(HTTPStatus.FORBIDDEN, "Tenants share their queues, so one tenant cannot pause or resume them.")
+    name = queue_name(ctx.form.first("queue"))
+    ctx.audit("pause_queue" if paused else "resume_queue", name)
+    ctx.admin.set_queue_paused(name, paused)
+    return ctx.redirect(ctx.url("/queues"), f"{'Paused' if paused else 'Resumed'} the queue {name}.")
+
+
+def schedules(ctx: PageContext) -> Response:
+    page = checked(PageNumber, ctx.request.query).page.data or 1
+    listed = ctx.admin.schedules()
+    shown = listed[(page - 1) * _SCHEDULES_SHOWN : page * _SCHEDULES_SHOWN]
+    if page > 1 and not shown:
+        raise HttpError(HTTPStatus.NOT_FOUND, "There are not that many schedules.")
+    return ctx.render(
+        "recurring.html",
+        schedules={schedule_key(each.tenant, each.id): each for each in shown},
+        last_states={job.id: job.state for job in ctx.admin.get(each.last_job_id for each in shown)},
+        page=page,
+        has_more=len(listed) > page * _SCHEDULES_SHOWN,
+    )
+
+
+def trigger_schedule(ctx: PageContext) -> Response:
+    schedule = _posted_schedule(ctx, "trigger_recurring")
+    job_id = ctx.admin.trigger_schedule(schedule)
+    return ctx.redirect(ctx.url(f"/jobs/{job_id}"), f"Triggered {schedule.id}.")
+
+
+def pause_schedule(ctx: PageContext, *, paused: bool) -> Response:
+    schedule = _posted_schedule(ctx, "pause_recurring" if paused else "resume_recurring")
+    ctx.admin.set_schedule_paused(schedule.key, paused)
+    return ctx.redirect(ctx.url("/recurring"), f"{'Paused' if paused else 'Resumed'} {schedule.id}.")
+
+
+def remove_schedule(ctx: PageContext) -> Response:
+    schedule = _posted_schedule(ctx, "remove_recurring")
+    ctx.admin.remove_schedule(schedule.key)
+    return ctx.redirect(ctx.url("/recurring"), f"Removed {schedule.id}.")
+
+
+def _posted_schedule(ctx: PageContext, action: str) -> Schedule:
+    key = parse_id(ctx.form.first("schedule"))  # a key has the form of an id
+    if not (key and (schedule := ctx.admin.schedule(key))):
+        raise HttpError(HTTPStatus.NOT_FOUND, "There is no such schedule. It may have been removed.")
+    ctx.audit(action, {"schedule": schedule.id, "tenant": schedule.tenant})
+    return schedule
+
+
+def workers(ctx: PageContext) -> Response:
+    """A tenant sees only the workers that hold its jobs."""
+    held: defaultdict[str | None, list[Job]] = defaultdict(list)
+    for job in islice(ctx.admin.oldest_first(Query(states=(PROCESSING,))), PAGE):
+        held[job.owner].append(job if len(held[job.owner]) < _JOBS_SHOWN else without_contents(job))
+    now = ctx.admin.now()
+    rows = [
+        (worker.info(now), ctx.infos(held[worker.id][:_JOBS_SHOWN]), len(held[worker.id]))
+        for worker in ctx.admin.workers.members()
+        if ctx.admin.tenant is None or held[worker.id]
+    ]
+    return ctx.render("workers.html", workers=rows)

@@ -49,7 +49,7 @@ def _zone_names() -> dict[str, str]:
 
 @lru_cache(4096)
 def check_expression(text: str) -> str:
-    """The expression with single spaces."""
+    """Returns the expression with single spaces, or raises `InvalidSchedule`."""
     expression = re.sub(" ?, ?", ",", " ".join(text.split()))
     try:
         if not any(_parsed(expression).times_after(datetime(2000, 1, 1))):

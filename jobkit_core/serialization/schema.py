@@ -6,7 +6,6 @@ into a float. A nested model keeps its own config, so the adjustments are made i
 
 import inspect
 from collections.abc import Callable
-from operator import methodcaller
 from typing import Any, TypeVar
 
 from pydantic import PydanticUndefinedAnnotation, PydanticUserError, Secret, SecretBytes, SecretStr, TypeAdapter
@@ -35,7 +34,8 @@ _HARMLESS_KEYS |= {"extra_behavior", "extra_fields_behavior"}
 class RecordSchema:
     """`masker` writes the record with its secrets masked, and is `None` if it has none.
 
-    A record `is_simple` if it holds only strings, numbers and flags, with no validator, constraint, hook or descriptor.
+    A record `is_simple` if its fields are strings, numbers, flags or other such records, and it has no validator,
+    constraint, hook or descriptor that could change or refuse a value.
     """
 
     def __init__(self, record: type) -> None:
@@ -121,11 +121,15 @@ def _writer(node: Node) -> object:
     return node.get("serialization", {}).get("function")
 
 
+def _reveal(secret: Any) -> object:
+    return secret.get_secret_value()
+
+
+_REVEAL = core_schema.plain_serializer_function_ser_schema(_reveal, when_used="unless-none")
+_MASK = core_schema.plain_serializer_function_ser_schema(lambda value: MASK, when_used="unless-none")
 # A schema does not mark its secrets, so they are recognized by the functions that pydantic serializes them with.
 _SECRET_NODES = _nodes(TypeAdapter(tuple[SecretStr, SecretBytes, Secret[int]]).core_schema)
 _PYDANTIC_SECRET_WRITERS = [_writer(node) for node in _SECRET_NODES if _writer(node)]
-_REVEAL = core_schema.plain_serializer_function_ser_schema(methodcaller("get_secret_value"), when_used="unless-none")
-_MASK = core_schema.plain_serializer_function_ser_schema(lambda value: MASK, when_used="unless-none")
 
 
 def _masking(lossless: Any) -> Any:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import pytest
-from pydantic import BaseModel
+from pydantic import BaseModel, ConfigDict
 from typing_extensions import TypedDict
 
 from jobkit_core.model.errors import InvalidJob, UnknownField
@@ -60,3 +60,16 @@ def test_other_arguments_that_do_not_fit_are_merely_invalid(stored):
     with pytest.raises(InvalidJob) as refusal:
         Codec(Ship, None).decode(stored)
     assert refusal.type is InvalidJob
+
+
+def test_a_model_that_ignores_extra_fields_still_reports_them():
+    class Tags(TypedDict):
+        __pydantic_config__ = ConfigDict(extra="ignore")
+        colour: str
+
+    class Lenient(BaseModel, extra="ignore"):
+        tags: Tags | None = None
+
+    for stored in ('{"new":1}', '{"tags":{"colour":"red","new":1}}'):
+        with pytest.raises(UnknownField):
+            Codec(Lenient, None).decode(stored)

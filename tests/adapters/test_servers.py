@@ -185,6 +185,16 @@ def test_the_reloader_runs_one_worker(serve, client, server):
 
 
 @only_on("sqlite")
+def test_app_run_with_a_silenced_werkzeug_starts_its_worker_at_the_first_request(serve, client):
+    Path("silent.py").write_text(
+        "import logging, runpy; logging.getLogger('werkzeug').setLevel('ERROR')\n"
+        "runpy.run_module('tests.support.apps.with_flask', run_name='__main__')"
+    )
+    request(serve("app.run", flask_module="silent"))
+    assert client.wait(client.enqueue(Quick()), PATIENCE).state == "succeeded"
+
+
+@only_on("sqlite")
 def test_flask_shell_and_flask_db_run_no_worker(spawn, url, client):
     job_id = client.enqueue(Quick())
     for command in ("init", "upgrade"):

@@ -10,7 +10,7 @@ from itertools import product
 from types import ModuleType
 from typing import Any, TypeVar, get_args, get_origin
 
-from jobkit_core.api.filters import FilterSpec, check_filter, order_of
+from jobkit_core.api.filters import FilterSpec, check_filter, check_order
 from jobkit_core.api.handler import Handler
 from jobkit_core.api.info import JobInfo, Progress, job_info
 from jobkit_core.api.options import JobOptions, check_defaults, options_of
@@ -52,7 +52,7 @@ class Registry:
     def __init__(
         self, filters: Iterable[FilterSpec], defaults: Mapping[str, Any], serializer: Serializer | None
     ) -> None:
-        self.filters = tuple(sorted(map(check_filter, filters), key=order_of))
+        self.filters = tuple(sorted(map(check_filter, filters), key=check_order))
         self._defaults = check_defaults(defaults)
         self._serializer = serializer
         self._by_type: dict[type, JobType] = {}
@@ -93,7 +93,7 @@ class Registry:
         if record_type in self._by_type:
             return self._by_type[record_type]
         options = options_of(record_type, self._defaults)
-        filters = tuple(sorted((*self.filters, *options.filters), key=order_of))
+        filters = tuple(sorted((*self.filters, *options.filters), key=check_order))
         self.has_filters = self.has_filters or bool(filters)
         job_type = JobType(record_type, options, Codec(record_type, self._serializer), filters)
         _check_display_name(job_type)
@@ -124,8 +124,8 @@ class Registry:
         job_type.handler = handler
 
     def _check_shared_limits(self, job_type: JobType) -> None:
-        for other in self._by_type.values():
-            for ours, theirs in product(job_type.options.limits, other.options.limits):
+        for ours, other in product(job_type.options.limits, self._by_type.values()):
+            for theirs in other.options.limits:
                 is_shared = ours.name and ours.name == theirs.name and type(ours) is type(theirs)
                 if is_shared and replace(ours, key=None) != replace(theirs, key=None):
                     raise ConfigurationError(

@@ -128,7 +128,9 @@ def overrides(spec: FilterSpec, *hooks: str) -> bool:
     return any(getattr(cls, hook) is not getattr(Filter, hook) for hook in hooks)
 
 
-def order_of(spec: FilterSpec) -> int:
+def check_order(spec: FilterSpec) -> int:
+    if type(spec.order) is not int or not 1 <= spec.order <= 100:
+        raise ConfigurationError(f"The order of {spec!r} must be from 1 to 100, not {spec.order!r}.")
     return 0 if spec._built_in else spec.order
 
 
@@ -136,8 +138,7 @@ def check_filter(spec: FilterSpec) -> FilterSpec:
     cls = spec if isinstance(spec, type) else type(spec)
     if not issubclass(cls, Filter):
         raise ConfigurationError(f"A filter must be a subclass of Filter or an instance of one, not {spec!r}.")
-    if type(spec.order) is not int or not 1 <= spec.order <= 100:
-        raise ConfigurationError(f"The order of {spec!r} must be from 1 to 100, not {spec.order!r}.")
+    check_order(spec)
     for hook in _SYNC_HOOKS:
         if inspect.iscoroutinefunction(getattr(cls, hook)):
             raise ConfigurationError(

@@ -19,7 +19,7 @@ LOCKED_PAUSE = 0.01
 
 
 def write(jobs: Jobs, changes: Sequence[Changed]) -> tuple[list[Changed], list[Job]]:
-    """One try. Returns what was stored, and the losers as they were read."""
+    """Tries once. Returns what was stored, and the jobs whose write lost, as they were read."""
     lost = jobs.update([new for _, new in changes]) if changes else set()
     stored = [change for change in changes if change[0].id not in lost] if lost else list(changes)
     for _, new in stored:
@@ -28,7 +28,7 @@ def write(jobs: Jobs, changes: Sequence[Changed]) -> tuple[list[Changed], list[J
 
 
 def reapply(jobs: Jobs, changes: Sequence[Change]) -> tuple[list[Changed], list[Change]]:
-    """Stores each transition of distinct jobs. One that loses is applied again to the job as it now is.
+    """Stores each job's transition. If a write loses, it reads the job and applies it again. Jobs must be distinct.
 
     Returns what was stored, and the changes whose rows another transaction has locked.
     """
@@ -53,13 +53,12 @@ def reapply(jobs: Jobs, changes: Sequence[Change]) -> tuple[list[Changed], list[
 
 
 def _had_landed(old: Job, new: Job, found: Job) -> bool:
-    """A write whose reply was lost is repeated, and then loses to itself.
+    """Whether `found` is this very write. After a lost reply a store repeats a write, which then loses to itself.
 
-    The instant in its history tells it from another writer's. A change of state that leaves no history
-    cannot be told, and must not be announced by both.
+    The instant in the history shows who wrote it. A change of state with no history could be another writer's.
     """
-    is_told_apart = new.history != old.history or new.state == old.state
-    return is_told_apart and found == replace(new, version=old.version + 1)
+    is_recognisable = new.history != old.history or new.state == old.state
+    return is_recognisable and found == replace(new, version=old.version + 1)
 
 
 class Updater:

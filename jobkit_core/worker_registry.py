@@ -75,27 +75,22 @@ class WorkerRegistry:
         self._profiles: dict[str, Profile] = {}
 
     def members(self) -> list[Registration]:
-        """Oldest first, silent ones included."""
+        """Oldest first, with those whose lease has expired."""
         beats = {entry.key: entry for entry in self._store.read(HEARTBEAT)}
         profiles = {key: profile for key, profile in self._profiles.items() if key in beats}
         if unseen := beats.keys() - profiles.keys():
             read = self._store.read(PROFILE, unseen)
             profiles.update((entry.key, Profile(**from_json(entry.value or ""))) for entry in read)
         self._profiles = profiles
-        members = [
-            Registration(key, each, Heartbeat.of(beats[key]), beats[key].due_at) for key, each in profiles.items()
-        ]
-        return sorted(members, key=lambda member: member.profile.started_at)
+        found = (Registration(key, each, Heartbeat.of(beats[key]), beats[key].due_at) for key, each in profiles.items())
+        return sorted(found, key=lambda member: member.profile.started_at)
 
     def live(self) -> list[Registration]:
         now = self._store.now()
         return [member for member in self.members() if member.heartbeat.expires_at >= now]
 
     def renew_stalled(self, worker_id: str, stopping: bool) -> bool:
-        """Beats for a worker that cannot, and returns `False` if the write lost.
-
-        The entry's `due_at` says since when, until the worker's own next beat.
-        """
+        """Renews a stalled worker's lease, and notes in `due_at` since when. Returns `False` if the write lost."""
         now = self._store.now()
         for entry in self._store.read(HEARTBEAT, [worker_id]):
             last = Heartbeat.of(entry)

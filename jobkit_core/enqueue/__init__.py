@@ -1,1 +1,1 @@
-"""From a record to a stored job. `transactional.py` is what `session=` does."""
+"""From a record to a stored job: `enqueuer.py`, then `creator.py`. `transactional.py` is what `session=` does."""

@@ -1,10 +1,10 @@
 """Calls back after a user's transaction has committed, and never if it, or its savepoint, has rolled back."""
 
-import contextvars
 import logging
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
+from contextvars import copy_context
 from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
@@ -26,40 +26,26 @@ _WAIT_FOR_RELEASE = 0.05
 
 
 class Pending:
-    """The callbacks of one open transaction. A `None` marks where a savepoint began."""
+    """The callbacks of one open transaction."""
 
     def __init__(self) -> None:
-        self._callbacks: list[Callable[[], None] | None] = []
-
-    @property
-    def callbacks(self) -> Iterator[Callable[[], None]]:
-        return filter(None, self._callbacks)
+        self.callbacks: list[Callable[[], None]] = []
+        self._savepoints: list[int] = []  # how many callbacks there were when each began
 
     def add(self, callback: Callable[[], None]) -> None:
-        self._callbacks.append(callback)
+        self.callbacks.append(callback)
 
     def begin_savepoint(self, *_: object) -> None:
-        self._callbacks.append(None)
+        self._savepoints.append(len(self.callbacks))
 
-    def release_savepoint(self, *_: object) -> None:
-        if None in self._callbacks:
-            del self._callbacks[-1 - self._callbacks[::-1].index(None)]
+    def end_savepoint(self, *_: object, committed: bool) -> None:
+        older = self._savepoints.pop() if self._savepoints else 0  # an unknown one began before the first enqueue
+        if not committed:
+            del self.callbacks[older:]
 
-    def roll_back_savepoint(self, *_: object) -> None:
-        # Without a mark, the savepoint is older than every callback.
-        while self._callbacks and self._callbacks.pop() is not None:
-            pass
-
-    def roll_back(self, *_: object) -> None:
-        self._callbacks.clear()
-
-    def take(self) -> list[Callable[[], None]]:
-        callbacks, self._callbacks = list(self.callbacks), []
+    def end_transaction(self, *_: object) -> list[Callable[[], None]]:
+        callbacks, self.callbacks, self._savepoints = self.callbacks, [], []
         return callbacks
-
-    def commit(self) -> None:
-        for callback in self.take():
-            callback()
 
 
 _pending: WeakKeyDictionary[SyncSide, dict[object, Pending]] = WeakKeyDictionary()
@@ -70,94 +56,87 @@ def after_commit(session: SyncSide) -> Pending:
     if not session.in_transaction():
         session.begin()
     if isinstance(session, Session):
-        return _followed(session, _follow_session)
+        return _listen_once(session, _call_after_session_commit)
     if isinstance(session.get_transaction(), TwoPhaseTransaction):
         raise _needs_a_session("is in a two-phase transaction")
-    return _followed(session, _commit_and_call)
+    return _listen_once(session, _commit_early_and_call)
 
 
 def after_commit_attempt(connection: Connection) -> Pending:
     """Its callbacks run soon after a commit, even one that failed, so each must ask the database what is there."""
-    return _followed(connection, _call_later)
+    return _listen_once(connection, _call_at_release)
 
 
-def _followed(session: S, follow: Callable[[S], Pending]) -> Pending:
-    followers = _pending.setdefault(session, {})
-    if follow not in followers:
-        followers[follow] = follow(session)
-    return followers[follow]
+def _listen_once(session: S, listen: Callable[[S, Pending], None]) -> Pending:
+    known = _pending.setdefault(session, {})
+    if listen not in known:
+        known[listen] = Pending()
+        listen(session, known[listen])
+    return known[listen]
 
 
-def _follow_session(session: Session) -> Pending:
-    pending = Pending()
-    committed = False
+def _call_after_session_commit(session: Session, pending: Pending) -> None:
+    is_committing = False
 
+    @event.listens_for(session, "after_transaction_create")
     def began(session: Session, transaction: SessionTransaction) -> None:
         if transaction.nested:
             pending.begin_savepoint()
 
-    def commits(session: Session) -> None:  # fires for savepoints too, just before they end
-        nonlocal committed
-        committed = True
+    @event.listens_for(session, "after_commit")  # it fires for savepoints too, just before they end
+    def commits(session: Session) -> None:
+        nonlocal is_committing
+        is_committing = True
 
+    @event.listens_for(session, "after_transaction_end")
     def ended(session: Session, transaction: SessionTransaction) -> None:
-        nonlocal committed
-        kept, committed = committed, False
+        nonlocal is_committing
+        committed, is_committing = is_committing, False
         if transaction.nested:
-            (pending.release_savepoint if kept else pending.roll_back_savepoint)()
-        elif transaction.parent is None:
-            (pending.commit if kept else pending.roll_back)()
-
-    event.listen(session, "after_transaction_create", began)
-    event.listen(session, "after_commit", commits)
-    event.listen(session, "after_transaction_end", ended)
-    return pending
+            pending.end_savepoint(committed=committed)
+        elif transaction.parent is None and (callbacks := pending.end_transaction()) and committed:
+            for callback in callbacks:
+                callback()
 
 
-def _follow_connection(connection: Connection) -> Pending:
-    pending = Pending()
+def _track_rollbacks(connection: Connection, pending: Pending) -> None:
     event.listen(connection, "savepoint", pending.begin_savepoint)
-    event.listen(connection, "release_savepoint", pending.release_savepoint)
-    event.listen(connection, "rollback_savepoint", pending.roll_back_savepoint)
+    event.listen(connection, "release_savepoint", partial(pending.end_savepoint, committed=True))
+    event.listen(connection, "rollback_savepoint", partial(pending.end_savepoint, committed=False))
     # A commit that a listener stopped has no rollback event, so the next transaction starts afresh too.
     for name in ("rollback", "rollback_twophase", "begin", "begin_twophase"):
-        event.listen(connection, name, pending.roll_back)
-    return pending
+        event.listen(connection, name, pending.end_transaction)
 
 
-def _call_later(connection: Connection) -> Pending:
-    """A connection has no event after its commit.
+def _call_at_release(connection: Connection, pending: Pending) -> None:
+    """A connection has no event after its commit. So this waits for its return to the pool, or else uses a thread."""
+    _track_rollbacks(connection, pending)
 
-    The callbacks run when it goes back to its pool, or on a thread if it stays open.
-    """
-    pending = _follow_connection(connection)
-
+    @event.listens_for(connection, "commit")
+    @event.listens_for(connection, "commit_twophase")
     def commits(connection: Connection, *_: object) -> None:
-        if not (callbacks := pending.take()):
+        if not (callbacks := pending.end_transaction()):
             return
-        transaction, waiting, taken = connection.get_transaction(), [callbacks], threading.Event()
+        transaction, called, first_caller = connection.get_transaction(), threading.Event(), threading.Lock()
 
         def call_once() -> None:
-            taken.set()
-            with suppress(IndexError):  # the other thread came first
-                _call_all(waiting.pop())
+            called.set()
+            for callback in callbacks if first_caller.acquire(blocking=False) else ():
+                try:
+                    callback()
+                except Exception:
+                    log.exception("Observers may not have heard of the jobs of a transaction")
 
-        def wait_and_call() -> None:
+        def call_unless_released() -> None:
             has_ended = False
-            while not taken.wait(_WAIT_FOR_RELEASE):
+            while not called.wait(_WAIT_FOR_RELEASE):
                 if has_ended:
                     call_once()
                 has_ended = not (transaction and transaction.is_active)
 
         connection.info[_AT_RELEASE] = call_once
         with suppress(RuntimeError):  # no thread can be started, which must not stop the commit
-            threading.Thread(
-                target=partial(contextvars.copy_context().run, wait_and_call), name="jobkit-commit"
-            ).start()
-
-    event.listen(connection, "commit", commits)
-    event.listen(connection, "commit_twophase", commits)
-    return pending
+            threading.Thread(target=copy_context().run, args=[call_unless_released], name="jobkit-commit").start()
 
 
 @event.listens_for(Pool, "reset")  # not "checkin", where a cancelled task would cost the pool a connection
@@ -166,25 +145,15 @@ def _released(dbapi_connection: object, entry: ConnectionPoolEntry | None, state
         call()
 
 
-def _call_all(callbacks: list[Callable[[], None]]) -> None:
-    for callback in callbacks:
-        try:
-            callback()
-        except Exception:
-            log.exception("Observers may not have heard of the jobs of a transaction")
+def _commit_early_and_call(connection: Connection, pending: Pending) -> None:
+    """For memory://, which cannot ask a database whether the commit succeeded, and so sends it a moment early."""
+    _track_rollbacks(connection, pending)
 
-
-def _commit_and_call(connection: Connection) -> Pending:
-    """For memory://, which has no database to ask whether the commit succeeded.
-
-    It sends the commit that the user has asked for a moment early, and only if no listener could still stop it.
-    """
-    pending = _follow_connection(connection)
-
+    @event.listens_for(connection, "commit")
     def commits(connection: Connection) -> None:
-        if not (callbacks := pending.take()):
+        if not (callbacks := pending.end_transaction()):
             return
-        if [*connection.dispatch.commit][-1] is not commits:
+        if commit_listeners(connection)[-1] is not commits:  # a later one could still stop the commit
             connection.connection.rollback()  # SQLAlchemy sends no ROLLBACK once a commit has failed
             raise _needs_a_session("has a listener for its commit event")
         driver: Any = connection.dialect.loaded_dbapi
@@ -195,8 +164,10 @@ def _commit_and_call(connection: Connection) -> Pending:
         for callback in callbacks:
             callback()
 
-    event.listen(connection, "commit", commits)
-    return pending
+
+def commit_listeners(connection: Connection) -> list[object]:
+    """In the order of their calls. SQLAlchemy has no public way to list them, so pyproject.toml bounds its version."""
+    return list(connection.dispatch.commit)
 
 
 def _needs_a_session(reason: str) -> ConfigurationError:

@@ -1,7 +1,7 @@
 """A job between `enqueue` and the store: checked and encoded, but not yet given a time."""
 
 import reprlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,19 +10,7 @@ from pydantic_core import to_json
 from jobkit_core.api.options import check_priority
 from jobkit_core.model import history, ids
 from jobkit_core.model.errors import InvalidJob, JobNotFound
-from jobkit_core.model.job import (
-    ANY_END,
-    AWAITING,
-    BATCH_NAME,
-    ENQUEUED,
-    FAILED,
-    FIELDS,
-    SCHEDULED,
-    SUCCEEDED,
-    Job,
-    Notes,
-    all_values,
-)
+from jobkit_core.model.job import ANY_END, AWAITING, BATCH_NAME, ENQUEUED, FAILED, SCHEDULED, SUCCEEDED, Job, Notes
 from jobkit_core.model.text import label, queue_name
 from jobkit_core.model.times import from_datetime, micros, seconds
 from jobkit_core.registry import JobType
@@ -30,7 +18,6 @@ from jobkit_core.serialization.json_values import exact_json
 
 MAX_HEADER_BYTES = 64 * 1024
 MAX_PARENTS = 1000
-_BETWEEN_ID_AND_RECORD = slice(1, FIELDS.index("args"))
 
 
 class UnknownParent(JobNotFound, InvalidJob):
@@ -38,8 +25,8 @@ class UnknownParent(JobNotFound, InvalidJob):
 
 
 @dataclass(slots=True)
-class Terms:
-    """Everything about a new job but its record."""
+class DraftOptions:
+    """The options of one enqueue, checked."""
 
     tenant: str | None = None
     correlation_id: str | None = None
@@ -48,7 +35,7 @@ class Terms:
     queue: str | None = None
     priority: int | None = None
     headers: str | None = None
-    conditions: dict[str, str] | None = None
+    conditions: dict[str, str] | None = None  # each parent's id, and the state that it must end in
     unique_key: str | None = None
     idempotency_key: str | None = None
     batch_id: str | None = None
@@ -60,7 +47,7 @@ class Terms:
         return self.idempotency_key and ids.digest("idempotent", name, self.tenant, self.idempotency_key)
 
 
-def check_terms(
+def check_options(
     tenant: str | None,
     inherited_correlation_id: str | None,
     /,
@@ -75,10 +62,10 @@ def check_terms(
     on: object = None,
     unique_key: object = None,
     idempotency_key: object = None,
-) -> Terms:
+) -> DraftOptions:
     if delay is not None and at is not None:
         raise InvalidJob("Give either delay or at, not both.")
-    return Terms(
+    return DraftOptions(
         tenant,
         inherited_correlation_id if correlation_id in (None, "") else label(correlation_id, "correlation_id"),
         0 if delay is None else micros(seconds(delay, "delay")),
@@ -125,33 +112,27 @@ class Draft:
     record: Any
     args: str
     payload: str | None
-    terms: Terms
+    options: DraftOptions
     size: int = 0  # a batch's members
-
-    @classmethod
-    def of(cls, job_type: JobType, record: object, terms: Terms) -> "Draft":
-        args, payload = job_type.codec.encode(record)
-        return cls(ids.new_id(), job_type, record, args, payload, terms)
 
     @property
     def queue(self) -> str:
-        return self.terms.queue or self.job_type.options.queue
+        return self.options.queue or self.job_type.options.queue
 
     @property
     def priority(self) -> int:
-        return self.job_type.options.priority if self.terms.priority is None else self.terms.priority
+        return self.job_type.options.priority if self.options.priority is None else self.options.priority
 
     def job(self, now: int) -> Job:
-        terms, options = self.terms, self.job_type.options
-        name = options.name
-        due = now + terms.delay if terms.at is None else terms.at
-        waits = bool(terms.conditions) or name == BATCH_NAME
+        options, name = self.options, self.job_type.options.name
+        due = now + options.delay if options.at is None else options.at
+        waits = bool(options.conditions) or name == BATCH_NAME
         state = AWAITING if waits else SCHEDULED if due > now else ENQUEUED
         notes: Notes = {}
         if due != now:
             notes["scheduled_for"] = due
-        if terms.conditions:
-            notes["conditions"] = terms.conditions
+        if options.conditions:
+            notes["conditions"] = options.conditions
         if self.size:
             notes["size"] = self.size
         # Positional, since this runs for every job and keywords would double its cost.
@@ -165,9 +146,9 @@ class Draft:
             0,  # attempts
             None,  # owner
             None,  # token
-            waits and (bool(terms.conditions) or not self.size),  # unsettled; a batch's members will flag themselves
+            waits and (bool(options.conditions) or not self.size),  # unsettled; a batch waits for a member to end
             None,  # parked_on
-            terms.unique_key and terms.stored_unique_key(name),
+            options.unique_key and options.stored_unique_key(name),
             None,  # result
             None,  # error
             history.extended("", state, now),
@@ -176,31 +157,12 @@ class Draft:
             self.queue,
             self.priority,
             now,  # created_at
-            terms.tenant,
-            terms.correlation_id,
-            terms.batch_id,
-            terms.idempotency_key and terms.stored_idempotency_key(name),
-            " ".join(terms.conditions) if terms.conditions else None,
-            terms.headers,
+            options.tenant,
+            options.correlation_id,
+            options.batch_id,
+            options.idempotency_key and options.stored_idempotency_key(name),
+            " ".join(options.conditions) if options.conditions else None,
+            options.headers,
             self.args,
             self.payload,
         )
-
-
-def jobs_of(drafts: Sequence[Draft], now: int) -> list[Job]:
-    """A run of drafts with one type and the same terms differs only in its ids and records."""
-    model, shared = drafts[0], ()
-    jobs = [model.job(now)]
-    for draft in drafts[1:]:
-        terms = draft.terms
-        if (
-            draft.job_type is model.job_type
-            and not (draft.size or model.size)
-            and (terms is model.terms or terms == model.terms)
-        ):
-            shared = shared or all_values(jobs[-1])[_BETWEEN_ID_AND_RECORD]
-            jobs.append(Job(draft.id, *shared, draft.args, draft.payload))  # type: ignore[call-arg, arg-type]
-        else:
-            model, shared = draft, ()
-            jobs.append(draft.job(now))
-    return jobs

@@ -1,4 +1,4 @@
-"""Enqueueing, written once for both managers."""
+"""`enqueue` and `enqueue_many`, for both the sync and the async manager."""
 
 import logging
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,13 +10,12 @@ from typing import Any
 from jobkit_core.api.handler import current_job
 from jobkit_core.concurrency.threads import Loops, blocking
 from jobkit_core.enqueue.creator import Creator
-from jobkit_core.enqueue.drafts import Draft, Terms, UnknownParent, check_terms
+from jobkit_core.enqueue.drafts import Draft, DraftOptions, UnknownParent, check_options
 from jobkit_core.enqueue.outbox import Outbox
 from jobkit_core.hooks.observers import Observers
 from jobkit_core.model.errors import InvalidJob, StoreUnavailable
-from jobkit_core.model.ids import new_ids
-from jobkit_core.model.job import Job
-from jobkit_core.registry import Registry
+from jobkit_core.model.ids import new_id, new_ids
+from jobkit_core.registry import JobType, Registry
 from jobkit_core.stores.contract import Store
 from jobkit_core.workflows.settling import Workflows
 
@@ -39,23 +38,26 @@ class Enqueuer:
     tenant: str | None = None
     correlation_id: str | None = None
 
-    def terms(self, options: Mapping[str, Any]) -> Terms:
+    def check(self, options: Mapping[str, Any]) -> DraftOptions:
+        """A job that is enqueued inside another inherits its tenant and correlation id."""
         tenant, correlation_id = self.tenant, self.correlation_id
         if running := current_job():
             tenant, correlation_id = tenant or running.tenant, correlation_id or running.correlation_id
         if not options:
-            return Terms(tenant, correlation_id)
+            return DraftOptions(tenant, correlation_id)
         try:
-            return check_terms(tenant, correlation_id, **options)
+            return check_options(tenant, correlation_id, **options)
         except TypeError as error:
-            raise TypeError(str(error).replace(check_terms.__name__, "enqueue")) from None
+            raise TypeError(str(error).replace(check_options.__name__, "enqueue")) from None
 
-    def draft(self, record: object, terms: Terms) -> Draft:
-        return Draft.of(self.registry.of(record), record, terms)
+    def draft(self, record: object, options: DraftOptions, job_type: JobType | None = None) -> Draft:
+        job_type = job_type or self.registry.of(record)
+        args, payload = job_type.codec.encode(record)
+        return Draft(new_id(), job_type, record, args, payload, options)
 
     async def enqueue(self, record: object, options: dict[str, Any], on_loop: bool) -> str:
         session = options.pop("session", None)
-        draft = self.draft(record, self.terms(options))
+        draft = self.draft(record, self.check(options))
         return await self.submit([draft], session, on_loop) or draft.id
 
     async def enqueue_many(self, records: Iterable[object], options: dict[str, Any], on_loop: bool) -> list[str]:
@@ -63,53 +65,48 @@ class Enqueuer:
         if hasattr(records, "model_fields_set") or not isinstance(records, Iterable):
             raise InvalidJob("enqueue_many takes a list of records. For one record, use enqueue.")
         session = options.pop("session", None)
-        terms = self.terms(options)
+        checked = self.check(options)
         listed = list(islice(records, MAX_JOBS_AT_ONCE + 1))
         check_count(len(listed), "enqueue_many")
         ids = new_ids(len(listed))
         if listed:
             # Encoding many records would hold up an event loop.
-            drafts = await blocking(on_loop and len(ids) > 100, self._drafts, ids, listed, terms)
+            drafts = await blocking(on_loop and len(ids) > 100, self._drafts, ids, listed, checked)
             await self.submit(drafts, session, on_loop)
         return ids
 
-    def _drafts(self, ids: list[str], records: list[object], terms: Terms) -> list[Draft]:
-        job_type_of = self.registry.of
+    def _drafts(self, ids: list[str], records: list[object], checked: DraftOptions) -> list[Draft]:
         drafts = []
-        for job_id, record in zip(ids, records, strict=True):
-            job_type = job_type_of(record)
+        for job_id, job_type, record in zip(ids, map(self.registry.of, records), records, strict=True):
             args, payload = job_type.codec.encode(record)
-            drafts.append(Draft(job_id, job_type, record, args, payload, terms))
+            drafts.append(Draft(job_id, job_type, record, args, payload, checked))
         return drafts
 
     async def submit(self, drafts: Sequence[Draft], session: object, on_loop: bool) -> str | None:
         """Stores all the drafts or none. Returns the id of the job that the first one's key matched."""
-        creator = self.creator
         if self.registry.has_filters:
-            await creator.filter(drafts, on_loop)
+            await self.creator.filter(drafts, on_loop)
         if session is not None:
             # Imported late, so that SQLAlchemy's ORM loads only in programs that use it.
-            from jobkit_core.enqueue.transactional import store_in_session
+            from jobkit_core.enqueue.transactional import SessionWriter
 
-            return await store_in_session(self, drafts, session, self.tenant, on_loop)
+            writer = SessionWriter(self.store, self.outbox, self.creator, self.observers, self.workflows, self.loops)
+            return await writer.write(drafts, session, self.tenant, on_loop)
         try:
-            jobs = await creator.store(drafts, self.tenant, on_loop)
-        except UnknownParent:
+            jobs = await self.creator.store(drafts, self.tenant, on_loop)
+        except UnknownParent:  # it may still be in the outbox
             if self.outbox is None or not await blocking(on_loop, self.outbox.catch_up):
                 raise
-            jobs = await creator.store(drafts, self.tenant, on_loop)
+            jobs = await self.creator.store(drafts, self.tenant, on_loop)
         if isinstance(jobs, str):
             return jobs
-        await creator.announce(jobs, on_loop)
+        await self.creator.announce(jobs, on_loop)
         if any(map(_is_unsettled, jobs)):
-            await blocking(on_loop, self._settle, list(filter(_is_unsettled, jobs)))
+            try:
+                await blocking(on_loop, self.workflows.settle, jobs)
+            except StoreUnavailable as error:
+                log.warning("The jobs are stored, and a worker will finish linking them: %s", error)
         return None
-
-    def _settle(self, jobs: list[Job]) -> None:
-        try:
-            self.workflows.settle(jobs)
-        except StoreUnavailable as error:
-            log.warning("The jobs are stored, and a worker will finish linking them: %s", error)
 
 
 def check_count(jobs: int, what: str) -> None:

@@ -1,7 +1,7 @@
 """Carries jobs from the app's database, where they commit with its data, to a store that is elsewhere.
 
-Each enqueue is one entry, so that its jobs reach the store together. A relay inserts and then deletes, and
-an insert may be repeated while its jobs exist, so a crash at any point loses nothing and doubles nothing.
+Each enqueue is one entry, so that its jobs reach the store together. A relay inserts the jobs and then deletes the
+entry. Inserting a job that exists changes nothing, so a crash at any point neither loses nor doubles a job.
 """
 
 import logging
@@ -41,7 +41,7 @@ def outbox_store(settings: Settings, folder: Path) -> Store:
     return store
 
 
-def parcel(jobs: Sequence[Job]) -> Entry:
+def outbox_entry(jobs: Sequence[Job]) -> Entry:
     return Entry(_KIND, jobs[0].id, to_json([all_values(job) for job in jobs]).decode(), jobs[0].created_at)
 
 
@@ -50,11 +50,11 @@ def _unpacked(entries: list[Entry]) -> list[Job]:
 
 
 class Outbox:
-    def __init__(self, store: Store, target: Store, threads: Threads, arrived: Callable[[list[Job]], None]) -> None:
+    def __init__(self, store: Store, target: Store, threads: Threads, on_relayed: Callable[[list[Job]], None]) -> None:
         self.store = store
         self._target = target
         self._threads = threads
-        self._arrived = arrived
+        self._on_relayed = on_relayed
         self.after_fork()
         reset_after_fork(self)
 
@@ -72,7 +72,7 @@ class Outbox:
             pass
 
     def catch_up(self) -> bool:
-        """For a caller that has missed a job in the store. Returns whether to look again."""
+        """For a caller that did not find a job in the store. Returns whether to look again."""
         if self.relays_late:
             self.relay_all()
         return self.relays_late
@@ -81,23 +81,23 @@ class Outbox:
         return [job for job in _unpacked(self.store.read(_KIND)) if job.id in ids]
 
     def forget(self, stored: Sequence[Job]) -> None:
-        """Drops the entries of jobs that are in the store, which a relay that died after its insert has left."""
+        """Deletes the entries of these stored jobs. A relay that died after its insert leaves such entries."""
         ids = {job.id for job in stored}
         left = [entry for entry in self.store.read(_KIND) if any(job.id in ids for job in _unpacked([entry]))]
         self.store.swap([replace(entry, value=None) for entry in left])
 
-    def relay_after_commit(self, parcels: Sequence[Sequence[Job]]) -> None:
-        """The app's commit has succeeded, so this never fails it, and a store that is away holds it up only once."""
+    def relay_after_commit(self, enqueues: Sequence[Sequence[Job]]) -> None:
+        """Never raises, as the app's commit has succeeded. While a relay is overdue, workers do the later ones."""
         if self._overdue and not self._overdue.is_set():
             return
         done = threading.Event()
 
         def relay() -> None:
             try:
-                if len(parcels) > _PAGE or any(job.parents for jobs in parcels for job in jobs):
+                if len(enqueues) > _PAGE or any(job.parents for jobs in enqueues for job in jobs):
                     self.relay_all()
                 else:
-                    self._move(self.store.read(_KIND, [jobs[0].id for jobs in parcels]))
+                    self._move(self.store.read(_KIND, [jobs[0].id for jobs in enqueues]))
             except Exception as error:
                 log.warning("The jobs are safe in the outbox, and a worker will relay them: %s", error)
             finally:
@@ -114,6 +114,6 @@ class Outbox:
         if jobs := _unpacked(entries):
             self._target.insert(jobs)
             self.store.swap([replace(entry, value=None) for entry in entries])
-            with suppress(JobKitError):  # upkeep settles what this leaves
-                self._arrived(jobs)
+            with suppress(JobKitError):  # maintenance settles what this leaves
+                self._on_relayed(jobs)
         return bool(jobs)

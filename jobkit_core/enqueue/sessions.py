@@ -1,4 +1,4 @@
-"""A user's SQLAlchemy session or connection, of any of the six kinds, behind one face."""
+"""One interface to a user's SQLAlchemy session or connection, whether it is sync, async or scoped."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -21,7 +21,7 @@ SyncSide = Session | Connection
 
 class UserSession:
     def __init__(self, given: object) -> None:
-        # A scope is the caller's thread, task or app context, so it must be resolved here and now.
+        # A scoped session depends on the caller's thread, task or app context, so it is resolved at once.
         session = given() if isinstance(given, scoped_session | async_scoped_session) else given
         if not isinstance(session, Session | Connection | AsyncSession | AsyncConnection):
             raise InvalidJob(
@@ -29,10 +29,7 @@ class UserSession:
             )
         self.session = session
         self.sync = _sync_side(session)
-
-    @property
-    def is_async(self) -> bool:
-        return not isinstance(self.session, SyncSide)
+        self.is_async = not isinstance(session, SyncSide)
 
     async def run(self, work: Callable[[SyncSide], T], on_loop: bool, loops: Loops) -> T:
         if isinstance(self.session, SyncSide):
@@ -52,7 +49,7 @@ def _sync_side(session: SyncSide | AsyncSession | AsyncConnection) -> SyncSide:
 
 
 def off_the_loop(dbapi_connection: object, work: Callable[[], T]) -> T:
-    """For blocking work under an async session, whose sync side runs on the event loop."""
+    """Runs blocking work. Under an async session the caller is on the event loop, so the work goes to a thread."""
     if isinstance(dbapi_connection, AdaptedConnection) and running_loop():
         return dbapi_connection.run_async(lambda _: blocking(True, work))
     return work()
@@ -76,7 +73,7 @@ def connection_of(session: SyncSide) -> Connection:
     if isinstance(session, Session):
         return session.connection(bind_arguments={"bind": bind_of(session)})
     if not session.in_transaction():
-        session.begin()  # as its first statement would, and an app may send its own BEGIN from there
+        session.begin()  # as its first statement would; an app's listener may send its own BEGIN here
     return session
 
 
@@ -96,7 +93,7 @@ def _commits_each_statement(connection: Connection) -> bool:
     pooled = connection.connection
     try:
         return connection.dialect.detect_autocommit_setting(pooled.dbapi_connection)  # type: ignore[arg-type]
-    except NotImplementedError:  # pymssql has the second name, and most other drivers the first
+    except NotImplementedError:  # pymssql calls it autocommit_state, and most other drivers autocommit
         return any(getattr(pooled.driver_connection, name, None) is True for name in ("autocommit", "autocommit_state"))
 
 

@@ -1,6 +1,7 @@
 """Runs filter hooks outside an attempt, with class filters built in a scope of their own."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import cache
 from typing import Any
 
 from jobkit_core.api.filters import Filter, FilterSpec, overrides
@@ -8,8 +9,8 @@ from jobkit_core.concurrency.threads import Loops
 from jobkit_core.hooks.injection import Activation, Host
 from jobkit_core.registry import JobType, Registry
 
-_AT_ENQUEUE = ("on_creating", "on_created")
-_ELSEWHERE = ("on_state_changing", "on_state_changed")
+_ENQUEUE_HOOKS = ("on_creating", "on_created")
+_STATE_HOOKS = ("on_state_changing", "on_state_changed")
 
 
 def classes_among(specs: Iterable[FilterSpec]) -> tuple[type, ...]:
@@ -24,29 +25,24 @@ def with_instances(specs: Iterable[FilterSpec], built: Iterable[Any]) -> list[Fi
 class FilterRunner:
     def __init__(self, registry: Registry, host: Host, loops: Loops) -> None:
         self._registry = registry
-        self._host = host
         self._loops = loops
-        self._specs: dict[tuple[JobType | None, str], Sequence[FilterSpec]] = {}
-        self._activations: dict[tuple[tuple[type, ...], bool], Activation] = {}
+        self.having = cache(self._having)
+        self._activation_of = cache(host.activation)
 
     def prepare(self) -> None:
         """Checks every filter's constructor now, not at its first use."""
         for job_type in self._registry.job_types:
-            for hook in (*_AT_ENQUEUE, *_ELSEWHERE):
+            for hook in (*_ENQUEUE_HOOKS, *_STATE_HOOKS):
                 self._activation(self.having(job_type, hook), hook)
 
-    def having(self, job_type: JobType | None, hook: str) -> Sequence[FilterSpec]:
+    def _having(self, job_type: JobType | None, hook: str) -> Sequence[FilterSpec]:
         """A job type's filters that override `hook`. A type that is unknown here has the global ones."""
-        specs = self._specs.get((job_type, hook))
-        if specs is None:
-            filters = job_type.filters if job_type else self._registry.filters
-            specs = self._specs[job_type, hook] = [spec for spec in filters if overrides(spec, hook)]
-        return specs
+        return [spec for spec in (job_type.filters if job_type else self._registry.filters) if overrides(spec, hook)]
 
     async def call(
         self, job_type: JobType | None, hook: str, use: Callable[[list[Filter]], None], on_loop: bool
     ) -> None:
-        """Hands `use` the filters that have `hook`, in ascending order."""
+        """Builds the filters that override `hook`, and calls `use` with them in ascending order."""
         specs = self.having(job_type, hook)
         errors: list[Exception] = []
 
@@ -67,9 +63,5 @@ class FilterRunner:
                 raise errors[0]
 
     def _activation(self, specs: Sequence[FilterSpec], hook: str) -> Activation | None:
-        if not (classes := classes_among(specs)):
-            return None
-        key = (classes, hook in _ELSEWHERE)
-        if key not in self._activations:
-            self._activations[key] = self._host.activation(classes, in_job=key[1])
-        return self._activations[key]
+        classes = classes_among(specs)
+        return self._activation_of(classes, in_job=hook in _STATE_HOOKS) if classes else None

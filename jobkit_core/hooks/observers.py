@@ -32,31 +32,28 @@ signalling_store: ContextVar[Store] = ContextVar("jobkit_signalling_store")
 """For a receiver: the store that its signal is about. The sender is a kit, which may have several."""
 
 deliver_later: ContextVar[Callable[[Callable[[], None], int], None]] = ContextVar("jobkit_deliver_later")
-"""Set on a worker's own threads, which must never wait for users' code. It takes a delivery, and its number of jobs."""
+"""Set on a worker's own threads, which must never wait for users' code. It takes a call, and its number of jobs."""
 
 
 class Observers:
-    def __init__(self, sender: object, store: Store, registry: Registry, hooks: FilterRunner) -> None:
+    def __init__(self, sender: object, store: Store, registry: Registry, filters: FilterRunner) -> None:
         self._sender = sender
         self._store = store
         self._registry = registry
-        self._hooks = hooks
+        self._filters = filters
 
     def watch_creation(self, jobs: Iterable[Job]) -> bool:
-        return bool(signals.job_enqueued.receivers) or (
-            self._registry.has_filters and self._any_has("on_created", jobs)
-        )
+        """Whether anyone listens for the creation of these jobs."""
+        has_receivers = bool(signals.job_enqueued.receivers)
+        return has_receivers or (self._registry.has_filters and self._any_filter_has("on_created", jobs))
 
     def watch_start_of(self, job_type: JobType) -> bool:
-        """Whether anyone wants to hear that a job of this type starts."""
-        if signals.job_started.receivers:
-            return True
-        return bool(job_type.filters and self._hooks.having(job_type, "on_state_changed"))
+        has_filter = job_type.filters and self._filters.having(job_type, "on_state_changed")
+        return bool(has_filter or signals.job_started.receivers)
 
     def watch_changes(self, jobs: Iterable[Job]) -> bool:
-        return any(signal.receivers for signal in _STATE_SIGNALS) or (
-            self._registry.has_filters and self._any_has("on_state_changed", jobs)
-        )
+        has_receivers = any(signal.receivers for signal in _STATE_SIGNALS)
+        return has_receivers or (self._registry.has_filters and self._any_filter_has("on_state_changed", jobs))
 
     async def created(self, jobs: Sequence[Job], on_loop: bool) -> None:
         def event(job: Job, record: Any) -> CreatedEvent:
@@ -93,14 +90,15 @@ class Observers:
             self._send_job(signals.job_retrying, job)
 
     def send_worker(self, signal: Signal, worker: WorkerInfo) -> None:
-        _deliver(lambda: self._send(signal, lambda receiver: {"worker": worker} if _takes_worker(receiver) else {}), 1)
+        _deliver(lambda: self._send(signal, worker=worker), 1)
 
-    def _send(self, signal: Signal, keywords_for: Callable[[Callable[..., Any]], dict[str, Any]]) -> None:
+    def _send(self, signal: Signal, **keywords: object) -> None:
         # Not `signal.send`, which would stop at the first receiver that raises.
         for receiver in signal.receivers_for(self._sender) if not signal.is_muted else ():
             outer = signalling_store.set(self._store)
             try:
-                if hasattr(answer := receiver(self._sender, **keywords_for(receiver)), "__await__"):
+                wanted = keywords if "job" in keywords or _takes_worker(receiver) else {}
+                if hasattr(answer := receiver(self._sender, **wanted), "__await__"):
                     answer.close()
                     raise TypeError("A receiver must be a plain def.")
             except BaseException:
@@ -109,18 +107,14 @@ class Observers:
 
     def _send_job(self, signal: Signal, job: Job) -> None:
         if signal.receivers:
-            keywords = {"job": self._registry.info(job)}
-            self._send(signal, lambda _: keywords)
+            self._send(signal, job=self._registry.info(job))
 
-    def _any_has(self, hook: str, jobs: Iterable[Job]) -> bool:
-        job_type_of = self._registry.by_name.get
-        return any(self._hooks.having(job_type_of(name), hook) for name in {job.name for job in jobs})
+    def _any_filter_has(self, hook: str, jobs: Iterable[Job]) -> bool:
+        return any(self._filters.having(self._registry.by_name.get(name), hook) for name in {job.name for job in jobs})
 
-    async def _tell_filters(
-        self, hook: str, job: Job, make_event: Callable[[Job, Any], JobEvent], on_loop: bool
-    ) -> None:
+    async def _tell_filters(self, hook: str, job: Job, event: Callable[[Job, Any], JobEvent], on_loop: bool) -> None:
         job_type = self._registry.by_name.get(job.name)
-        if not self._hooks.having(job_type, hook):
+        if not self._filters.having(job_type, hook):
             return
         record = None
         with suppress(Exception):  # arguments that do not fit are reported by the attempt
@@ -129,12 +123,12 @@ class Observers:
         def tell(filters: list[Filter]) -> None:
             for each in reversed(filters):
                 try:
-                    getattr(each, hook)(make_event(job, record))
+                    getattr(each, hook)(event(job, record))
                 except BaseException:
                     log.exception("%s.%s failed for job %s", type(each).__name__, hook, job.id)
 
         try:
-            await self._hooks.call(job_type, hook, tell, on_loop)
+            await self._filters.call(job_type, hook, tell, on_loop)
         except Exception:
             log.exception("The filters for %s of job %s could not be built", hook, job.id)
 

@@ -1,1 +1,1 @@
-"""Concurrency and rate limits across workers. `execution/admission.py` asks here before a job starts."""
+"""Concurrency and rate limits. A job takes its permits in `Limiter.acquire` just before it starts, or is blocked."""

@@ -1,42 +1,37 @@
-"""What an attempt needs of its limits, and what the store knows of each limit's use."""
+"""The permits that an attempt needs, and the pool in which a worker passes them on."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
-from pydantic_core import from_json, to_json
-
-from jobkit_core.api.limits import Rate
-from jobkit_core.api.options import JobOptions
+from jobkit_core.api.options import JobOptions, Rate
 from jobkit_core.model.errors import ConfigurationError
 from jobkit_core.model.ids import digest
 from jobkit_core.model.job import Job
-from jobkit_core.model.times import SECOND, micros, seconds
-from jobkit_core.stores.contract import Entry
+from jobkit_core.model.times import micros, seconds
 
-_RECHECK_HOLDERS = 2 * SECOND
-_MOST_MARKS = 16
-_STEPS_PER_WINDOW = 100  # starts are rounded up to these, which bounds an entry's size
+_MOST_CLAIMS = 8
 
 
 @dataclass(slots=True, eq=False)
 class Permit:
-    """One attempt's need of one limit, for one value of its key. `window` is 0 for concurrency."""
+    """One attempt's share of one limit, for one value of its key. `window` is a rate's `per`, and else 0."""
 
     key: str
     n: int
     window: int
     job: Job
-    expected: bool = False  # its worker keeps a place ready for it
+    expected: bool = False  # its job is claimed, so the worker keeps a reservation for it
     taken_at: int | None = None
-    lapsed: bool = False  # its start was counted ahead, and came too late
-    used: bool = False  # the attempt started on it
-    awaited: bool = False  # the job is parked on it
-    released: bool = False
+    lapsed: bool = False  # its start was counted ahead of time, and that instant has passed
+    used: bool = False  # the attempt started with it
+    awaited: bool = False  # its limit was full, so the job is blocked
+    released: bool = False  # its task may have been cancelled while it waited for the store
 
 
 def permits_for(options: JobOptions, job: Job, record: object) -> list[Permit]:
-    """Rates come last, since a start that was counted in vain costs a write to take back."""
+    """Rates come last, because if a later limit is full, refunding a counted start costs a write."""
     found = {}
     for position, limit in enumerate(options.limits):
         window = max(1, micros(seconds(limit.per, "per"))) if isinstance(limit, Rate) else 0
@@ -58,64 +53,72 @@ def _as_text(value: object) -> str:
 
 
 @dataclass(slots=True)
-class Usage:
-    """A limit's entry. `uses` has the places of each worker, or for a rate the starts at each instant."""
+class _Reservation:
+    """One worker's permits in one concurrency limit.
 
-    entry: Entry
-    n: int
-    window: int
-    uses: dict[Any, int]
-    awaited: bool = False  # jobs may be parked on it
-    marks: Sequence[str] = ()
-    spoils_sweep: bool = False  # write it even if unchanged, so that whoever judged it idle loses their swap
+    Other workers may drop the reservation whenever this one holds no job. So a job may use it only if it was already
+    claimed when the reservation was last stored. `claims` has the tokens of those claims.
+    """
 
-    @classmethod
-    def of(cls, entry: Entry, now: int) -> "Usage":
-        n, window, uses, *rest = from_json(entry.value or "")
-        return cls(entry, n, window, {by: count for by, count in uses if not window or by + window > now}, *rest)
+    size: int = 0
+    used: int = 0
+    expected: int = 0  # claimed jobs that will want a permit
+    claims: list[str | None] = field(default_factory=list)
 
-    @property
-    def room(self) -> int:
-        return self.n - sum(self.uses.values())
 
-    def keep_workers(self, holds_a_job: Callable[[str], bool]) -> None:
-        if not self.window:
-            self.uses = {worker: places for worker, places in self.uses.items() if places and holds_a_job(worker)}
+class PermitPool:
+    """The concurrency permits that this process has reserved. They pass from job to job without the store."""
 
-    def lend(self, worker: str | None, held: int, wanted: int) -> int:
-        """Returns how many places the worker may use. Those that it holds stay listed in any case."""
-        self.uses[worker] = 0
-        size = max(0, min(wanted, self.room))
-        self.uses[worker] = max(size, held)
-        self.spoils_sweep |= size > 0
-        return size
+    def __init__(self, now: Callable[[], int]) -> None:
+        self._now = now
+        self._lock = threading.Lock()
+        self._reservations: dict[tuple[str, str | None], _Reservation] = {}
 
-    def count_starts(self, instant: int, wanted: int) -> int:
-        """Returns how many there was room for."""
-        starts, step = max(0, min(wanted, self.room)), self._step(instant)
-        self.uses[step] = self.uses.get(step, 0) + starts
-        return starts
+    def expect(self, claimed: list[Permit]) -> None:
+        with self._lock:
+            for each in claimed:
+                if not each.window:
+                    each.expected = True
+                    self._find_or_add(each).expected += 1
 
-    def take_back(self, unused: list[Permit]) -> None:
-        """Uncounts starts that did not happen. A swap whose reply was lost is made again, so each leaves its mark."""
-        steps = [self._step(each.taken_at) for each in unused if each.taken_at]
-        if steps and (mark := f"{unused[0].job.id[-8:]}{unused[0].job.token}") not in self.marks:
-            self.marks = [*self.marks, mark][-_MOST_MARKS:]
-            for step in steps:
-                self.uses[step] = max(0, self.uses.get(step, 0) - 1)
+    def take(self, wanted: Permit) -> bool:
+        with self._lock:
+            reserved = self._find(wanted)
+            may_use = wanted.job.token in reserved.claims and not wanted.released
+            if may_use and reserved.used < reserved.size and not wanted.taken_at:
+                reserved.used += 1
+                wanted.taken_at = self._now()
+            return bool(wanted.taken_at)
 
-    def _step(self, instant: int) -> int:
-        return instant + -instant % max(1, self.window // _STEPS_PER_WINDOW)
+    def needs_renewal(self, wanted: Permit) -> bool:
+        reserved = self._find(wanted)
+        return bool(reserved.size) and wanted.job.token not in reserved.claims
 
-    def to_entry(self, now: int) -> Entry:
-        """It is due when there may be room that no worker would tell of, or when it can go."""
-        uses = [use for use in self.uses.items() if use[1]]
-        if not uses and not self.awaited:
-            return replace(self.entry, value=None)
-        due_at = now + _RECHECK_HOLDERS
-        if self.window and uses:
-            due_at = (min if self.awaited else max)(uses)[0] + self.window
-        if self.awaited or not self.window:
-            due_at = min(due_at, self.entry.due_at or due_at)
-        value = to_json((self.n, self.window, uses, self.awaited, self.marks)).decode()
-        return replace(self.entry, value=value, due_at=due_at)
+    def release(self, held: Permit) -> None:
+        with self._lock:
+            reserved = self._find(held)
+            reserved.expected -= held.expected
+            reserved.used -= bool(held.taken_at)
+            held.taken_at, held.expected, held.released = None, False, True
+
+    def shrink(self, of: Permit) -> int:
+        """Gives up idle permits, but keeps one if a job is expected. Returns how many the worker still holds."""
+        with self._lock:
+            reserved = self._find(of)
+            reserved.size = min(reserved.size, reserved.used or min(reserved.expected, 1))
+            if not (reserved.used or reserved.expected):
+                self._reservations.pop((of.key, of.job.owner), None)
+            return max(reserved.size, reserved.used)
+
+    def renew(self, asking: list[Permit], size: int) -> None:
+        """The store now lists `size` permits for the worker of these jobs."""
+        with self._lock:
+            reserved, tokens = self._find_or_add(asking[0]), [each.job.token for each in asking]
+            reserved.size = size
+            reserved.claims = list(dict.fromkeys(reserved.claims[-_MOST_CLAIMS:] + tokens))
+
+    def _find(self, of: Permit) -> _Reservation:
+        return self._reservations.get((of.key, of.job.owner)) or _Reservation()
+
+    def _find_or_add(self, of: Permit) -> _Reservation:
+        return self._reservations.setdefault((of.key, of.job.owner), self._find(of))

@@ -1,1 +1,1 @@
-"""Schedules, and the jobs that they make."""
+"""Schedules. `schedules.py` stores them, `ticks.py` decides when they fire, and `firing.py` makes their jobs."""

@@ -4,7 +4,6 @@ A store holds one schedule for each id. Where two apps, or two versions of one, 
 declaration can be in force.
 """
 
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -17,7 +16,7 @@ from jobkit_core.worker_registry import Registration
 
 
 class Declaration(NamedTuple):
-    """As text, it stands in a profile's `declared_schedules` beside the bare key. Earlier releases list only keys."""
+    """A worker's profile lists the keys of its declared schedules, and after them these, as text."""
 
     key: str
     fingerprint: str
@@ -39,28 +38,19 @@ class Clash(NamedTuple):
     fix: str
 
 
-def upheld(stored: Sequence[Schedule], live: Sequence[Registration]) -> set[str]:
-    """The keys of those that were added at run time, or that a live worker may have declared as they are."""
-    declared: set[Declaration] = set()
-    unknown: set[str] = set()  # an earlier release does not say what it declares them as
-    for member in live:
-        declarations = _declarations(member)
-        declared.update(declarations.values())
-        unknown.update(set(member.profile.declared_schedules) - declarations.keys())
-    return {each.key for each in stored if not each.declared or each.key in unknown or Declaration.of(each) in declared}
+def keys_to_keep(stored: Sequence[Schedule], live: Sequence[Registration]) -> set[str]:
+    """The schedules that were added at run time, or that a live worker may have declared as they are stored."""
+    declared = {each for member in live for each in _declarations(member).items()}
+    return {s.key for s in stored if not s.declared or declared & {(s.key, Declaration.of(s)), (s.key, None)}}
 
 
 def clashes(store: Store, live: Sequence[Registration]) -> list[Clash]:
     """The schedules that some live worker declares in another way than is stored."""
-    declarers: defaultdict[str, dict[Declaration, Registration]] = defaultdict(dict)
-    for member in live:
-        for key, declaration in _declarations(member).items():
-            declarers[key][declaration] = member
-    found = []
-    for stored in map(Schedule.of, store.read(KIND, declarers) if declarers else ()):
-        declarers[stored.key].pop(Declaration.of(stored), None)
-        found += [_clash(stored, each, member) for each, member in declarers[stored.key].items()]
-    return sorted(found)
+    declarers = {each: member for member in live for each in _declarations(member).values() if each}
+    entries = store.read(KIND, {each.key for each in declarers}) if declarers else []
+    stored = {entry.key: Schedule.of(entry) for entry in entries}
+    overruled = declarers.keys() - map(Declaration.of, stored.values())
+    return sorted(_clash(stored[each.key], each, declarers[each]) for each in overruled if each.key in stored)
 
 
 def _clash(stored: Schedule, overruled: Declaration, member: Registration) -> Clash:
@@ -76,9 +66,10 @@ def _clash(stored: Schedule, overruled: Declaration, member: Registration) -> Cl
     return Clash(stored.id, message, fix)
 
 
-def _declarations(member: Registration) -> dict[str, Declaration]:
+def _declarations(member: Registration) -> dict[str, Declaration | None]:
+    """`None` where a worker of an earlier release lists only the key."""
     parts = (each.split(" ", 2) for each in member.profile.declared_schedules)
-    return {each[0]: Declaration(*each) for each in parts if len(each) > 1}
+    return {key: Declaration(key, *rest) if rest else None for key, *rest in parts}
 
 
 def _unordered(value: object) -> str:

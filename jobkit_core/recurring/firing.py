@@ -1,21 +1,21 @@
 """Turns due schedules into jobs.
 
-Every worker does this. A tick's job has an id that derives from the schedule and the instant, and it is
-stored before the schedule moves on, so a race or a crash can neither double a tick nor lose it.
+Every worker does this. A tick's job gets its id from the schedule and the instant, and is stored before the
+schedule moves on. So a race or a crash can neither double a tick nor lose it.
 """
 
 import logging
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 from jobkit_core.api.options import JobOptions
 from jobkit_core.concurrency.threads import run_now
 from jobkit_core.enqueue.creator import Creator
-from jobkit_core.enqueue.drafts import Draft, Terms
+from jobkit_core.enqueue.drafts import Draft, DraftOptions
 from jobkit_core.model import history, ids, transitions
-from jobkit_core.model.job import ANY_END, FINISHED, SCHEDULED, Job
+from jobkit_core.model.job import ANY_END, FINISHED, Job
 from jobkit_core.model.times import SECOND
 from jobkit_core.recurring import ticks
 from jobkit_core.recurring.schedules import Schedules
@@ -28,32 +28,24 @@ from jobkit_core.workflows.settling import Workflows
 log = logging.getLogger("jobkit")
 
 _MOST_CHARACTERS = 8_000_000
-_FORGET_DECLARED_AFTER = 30 * 86_400 * SECOND
+_KEEP_ORPHANS = 30 * 86_400 * SECOND  # declared schedules that no worker fires any more
 
 
+@dataclass(eq=False)
 class Firing:
-    def __init__(
-        self,
-        store: Store,
-        registry: Registry,
-        schedules: Schedules,
-        creator: Creator,
-        updater: Updater,
-        workflows: Workflows,
-    ) -> None:
-        self._store = store
-        self._registry = registry
-        self._schedules = schedules
-        self._creator = creator
-        self._updater = updater
-        self._workflows = workflows
-        self._left_to_others = 0
+    _store: Store
+    _registry: Registry
+    _schedules: Schedules
+    _creator: Creator
+    _updater: Updater
+    _workflows: Workflows
+    _left_to_others: int = 0  # due schedules that this worker may not fire
 
     def fire_due(self, running_since: int) -> int | None:
         """Fires up to ten pages of schedules. Returns when to look next, if that is soon."""
         self._schedules.review()
         now = self._store.now()
-        # Due schedules that are not this worker's to fire stay at the front, so the page reaches past them.
+        # Those that are left to other workers stay at the front, so each read must reach past them.
         coming = self._store.read_due(KIND, now + SECOND, self._left_to_others + 1)
         if not coming or (coming[0].due_at or 0) > now:
             self._left_to_others = 0
@@ -63,92 +55,75 @@ class Firing:
         due = [(entry, Schedule.of(entry)) for entry in entries]
         own = [(entry, schedule) for entry, schedule in due if self._may_fire(schedule)]
         more_left, self._left_to_others = len(due) - len(own) > self._left_to_others, len(due) - len(own)
-        self._store.swap([replace(entry, value=None) for entry, schedule in due if self._abandoned(schedule, now)])
+        orphans = [(entry, each) for entry, each in due if each.declared and not self._may_fire(each)]
+        self._store.swap([replace(e, value=None) for e, each in orphans if now - each.next_run_at > _KEEP_ORPHANS])
         if own:
             self._fire(own, running_since)
         return now if own or more_left else next((e.due_at for e in coming if (e.due_at or 0) > now), None)
 
     def trigger(self, schedule: Schedule, actor: str | None = None) -> str:
         """Enqueues the job now. Unless the schedule may overlap, it follows a previous job that is unfinished."""
-        previous = self._previous([schedule]).get(schedule.key)
-        now = self._store.now()
-        busy = [previous] if previous and ticks.is_busy(schedule, previous) else []
-        draft = self._draft(schedule, ids.new_id(), None, busy[0].id if busy else None)
-        run_now(self._creator.filter([draft], False))
-        job = draft.job(now)
+        previous, now = self._previous([schedule]).get(schedule.key), self._store.now()
+        job = self._job(schedule, ids.new_id(), None, previous, now)
         job.history = history.extended("", job.state, now, {"reason": "Triggered.", "actor": actor})
         self._store.insert([job])
         self._schedules.edit(schedule.key, lambda old: old and replace(old, last_job_id=job.id, last_run_at=now))
         self._announce([job])
-        self._bring_retries_forward(busy)
+        self._retry_now([previous] if previous else [])
         return job.id
 
     def _may_fire(self, schedule: Schedule) -> bool:
         ours = not schedule.declared or schedule.key in self._schedules.declared
         return ours and schedule.name in self._registry.by_name
 
-    def _abandoned(self, schedule: Schedule, now: int) -> bool:
-        return (
-            schedule.declared and not self._may_fire(schedule) and now - schedule.next_run_at > _FORGET_DECLARED_AFTER
-        )
-
     def _fire(self, due: Sequence[tuple[Entry, Schedule]], running_since: int) -> None:
         """Every job is stored before any schedule moves on, so that the last of many ticks is not late."""
         made: dict[str, list[Job]] = {}
         busy: list[Job] = []
         for page in in_pages(due):
-            previous = self._previous([schedule for _, schedule in page])
-            now = self._store.now()
-            for _, schedule in page:
-                if (last := previous.get(schedule.key)) and ticks.is_busy(schedule, last):
-                    busy.append(last)
-                made[schedule.key] = self._advance(schedule, last, now, running_since)
+            previous, now = self._previous([schedule for _, schedule in page]), self._store.now()
+            busy += filter(ticks.is_busy, previous.values())
+            made |= {each.key: self._advance(each, previous.get(each.key), now, running_since) for _, each in page}
             if jobs := [job for _, schedule in page for job in made[schedule.key]]:
                 self._store.insert(jobs)
         for page in in_pages(due):
             lost = self._store.swap([schedule.entry(entry.version) for entry, schedule in page])
             self._announce([job for entry, _ in page if entry.key not in lost for job in made[entry.key]])
-        self._bring_retries_forward(busy)
+        self._retry_now(busy)
 
     def _advance(self, schedule: Schedule, previous: Job | None, now: int, running_since: int) -> list[Job]:
         """Moves the schedule on, and returns the jobs of the ticks that it passed."""
-        step = ticks.step(schedule, previous, now, running_since)
-        jobs = self._jobs(schedule, step.ticks, previous, now)
-        schedule.last_tick, schedule.next_run_at = schedule.next_run_at, step.next_run_at
-        if jobs:
-            schedule.last_job_id, schedule.last_run_at = jobs[-1].id, step.ticks[-1]
-        elif previous:
-            schedule.last_job_id = previous.id
-        return jobs
-
-    def _jobs(self, schedule: Schedule, instants: list[int], previous: Job | None, now: int) -> list[Job]:
+        instants, next_run_at = ticks.step(schedule, previous, now, running_since)
         jobs: list[Job] = []
         for tick in instants:
-            parent = previous.id if previous and ticks.is_busy(schedule, previous) else None
-            draft = self._draft(schedule, schedule.job_id(tick), tick, parent)
             try:
-                run_now(self._creator.filter([draft], False))
+                jobs.append(previous := self._job(schedule, schedule.job_id(tick), tick, previous, now))
             except Exception:
                 log.exception("A filter refused a tick of the schedule %r", schedule.id)
-                continue
-            jobs.append(previous := draft.job(now))
+        schedule.last_tick, schedule.next_run_at = schedule.next_run_at, next_run_at
+        schedule.last_run_at = instants[-1] if jobs else schedule.last_run_at
+        schedule.last_job_id = previous.id if previous else schedule.last_job_id
         return jobs
 
-    def _draft(self, schedule: Schedule, job_id: str, tick: int | None, parent: str | None) -> Draft:
+    def _job(self, schedule: Schedule, job_id: str, tick: int | None, previous: Job | None, now: int) -> Job:
         registry, record = self._registry, None
         if not (job_type := registry.by_name.get(schedule.name)):  # triggered by a tool that has only the store
-            options = JobOptions(schedule.name, queue=schedule.record_queue, priority=schedule.record_priority)
-            job_type = JobType(object, options, registry.batch.codec, registry.filters)
+            stored = JobOptions(schedule.name, queue=schedule.record_queue, priority=schedule.record_priority)
+            job_type = JobType(object, stored, registry.batch.codec, registry.filters)
         elif job_type.filters:
             with suppress(Exception):  # the attempt will report arguments that no longer fit
                 record = job_type.codec.decode(schedule.payload or schedule.args)
-        terms = Terms(schedule.tenant, at=tick, queue=schedule.queue, conditions={parent: ANY_END} if parent else None)
-        return Draft(job_id, job_type, record, schedule.args, schedule.payload, terms)
+        after = {previous.id: ANY_END} if previous and ticks.is_busy(previous) and not schedule.overlap else None
+        options = DraftOptions(schedule.tenant, at=tick, queue=schedule.queue, conditions=after)
+        draft = Draft(job_id, job_type, record, schedule.args, schedule.payload, options)
+        run_now(self._creator.filter([draft], False))
+        return draft.job(now)
 
     def _previous(self, schedules: Sequence[Schedule]) -> dict[str, Job]:
+        """The last job of each schedule whose runs may not overlap, by the schedule's key."""
         wanted = {schedule.key: schedule.previous_ids() for schedule in schedules if not schedule.overlap}
         found = pages_by_id(self._store, [job_id for each in wanted.values() for job_id in each])
-        # An unfinished job may be written back. The others' results are of no use here.
+        # Only an unfinished job may be written back, so the others need not be kept whole.
         jobs = {job.id: without_contents(job) if job.state in FINISHED else job for page in found for job in page}
         return {key: jobs[job_id] for key, each in wanted.items() for job_id in reversed(each) if job_id in jobs}
 
@@ -156,11 +131,11 @@ class Firing:
         run_now(self._creator.announce(created, False))
         self._workflows.settle(created)
 
-    def _bring_retries_forward(self, busy: list[Job]) -> None:
-        for page in in_pages(busy):
-            self._updater.apply(page, partial(_bring_retry_forward, now=self._store.now()), wait=False)
+    def _retry_now(self, previous: list[Job]) -> None:
+        """If a schedule's previous job is waiting for a retry, that retry runs in place of the tick."""
+        for page in in_pages(previous):
+            self._updater.apply(page, partial(_promote_retry, now=self._store.now()), wait=False)
 
 
-def _bring_retry_forward(job: Job, now: int) -> Job | None:
-    waits_for_retry = job.state == SCHEDULED and job.error and not job.parked_on
-    return transitions.promote(job, now) if waits_for_retry else None
+def _promote_retry(job: Job, now: int) -> Job | None:
+    return transitions.promote(job, now) if job.error and not job.parked_on else None

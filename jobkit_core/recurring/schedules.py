@@ -4,14 +4,14 @@ import logging
 import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 
 from jobkit_core.api.info import RecurringInfo, arguments_of
 from jobkit_core.api.recurring import Recurring
 from jobkit_core.concurrency.wakeups import Wakeups
 from jobkit_core.model.errors import InvalidSchedule
 from jobkit_core.model.times import seconds, to_datetime
-from jobkit_core.recurring.declarations import Declaration, clashes, upheld
+from jobkit_core.recurring.declarations import Declaration, clashes, keys_to_keep
 from jobkit_core.recurring.ticks import KIND, Schedule, schedule_key, updated
 from jobkit_core.registry import Registry
 from jobkit_core.stores.contract import Entry, Store
@@ -21,9 +21,7 @@ log = logging.getLogger("jobkit")
 
 Edit = Callable[[Schedule | None], Schedule | None]
 
-# In seconds.
-_REVIEW_INTERVAL = 5.0
-_WARNING_INTERVAL = 600.0
+_REVIEW_INTERVAL, _WARNING_INTERVAL = 5.0, 600.0  # seconds
 
 
 def schedule_of(recurring: Recurring, registry: Registry, tenant: str | None, *, declared: bool) -> Schedule:
@@ -59,16 +57,13 @@ class Schedules:
         self._workers = workers
         self._wakeups = wakeups
         self._in_code = list(declared)
-        self._declared: dict[str, Schedule] | None = None
         self._review_at = self._warn_at = 0.0
 
-    @property
+    @cached_property
     def declared(self) -> dict[str, Schedule]:
-        """Those in this kit's code, by key. Built late, since `@kit.handler` may follow the kit."""
-        if self._declared is None:
-            schedules = (schedule_of(each, self._registry, None, declared=True) for each in self._in_code)
-            self._declared = {schedule.key: schedule for schedule in schedules}
-        return self._declared
+        """Those in this kit's code, by key. Built at first use, because `@kit.handler` may add their records."""
+        schedules = (schedule_of(each, self._registry, None, declared=True) for each in self._in_code)
+        return {schedule.key: schedule for schedule in schedules}
 
     @property
     def declarations(self) -> list[str]:
@@ -98,20 +93,19 @@ class Schedules:
         return self.edit(key, removed)
 
     def review(self) -> None:
-        """For a worker: stores its declarations where no live worker stands behind the stored one, and logs clashes.
+        """Stores this worker's declaration of each schedule whose stored version no live worker declares any more.
 
-        So when a clash or a rolling deploy ends, the code that is left decides, whichever started last.
+        So after a rolling deploy, the code that is still running decides. It logs the clashes that remain.
         """
         if not self.declared or time.monotonic() < self._review_at:
             return
         self._review_at = time.monotonic() + _REVIEW_INTERVAL
         stored = [Schedule.of(entry) for entry in self._store.read(KIND, self.declared)]
         in_force = set(map(Declaration.of, stored))
-        differing = [own for own in self.declared.values() if Declaration.of(own) not in in_force]
-        if not differing:
+        if not (differing := [own for own in self.declared.values() if Declaration.of(own) not in in_force]):
             return
         live = self._workers.live()
-        kept = upheld(stored, live)
+        kept = keys_to_keep(stored, live)
         self.save(own for own in differing if own.key not in kept)
         if time.monotonic() >= self._warn_at and (found := clashes(self._store, live)):
             self._warn_at = time.monotonic() + _WARNING_INTERVAL
@@ -140,15 +134,11 @@ class Schedules:
 
     def list(self, tenant: str | None) -> list[RecurringInfo]:
         """Leaves out a declared schedule that neither this kit nor any live worker declares any more."""
-        alive = {
-            *self.declared,
-            *(key for member in self._workers.live() for key in member.profile.declared_schedules),
-        }
+        alive = set(self.declared).union(*(member.profile.declared_schedules for member in self._workers.live()))
         stored = {entry.key: Schedule.of(entry) for entry in self._store.read(KIND)}
         schedules = [*stored.values(), *filter(None, map(self._as_declared, self.declared.keys() - stored.keys()))]
-        visible = (
-            each for each in schedules if tenant in (None, each.tenant) and (not each.declared or each.key in alive)
-        )
+        current = (each for each in schedules if not each.declared or each.key in alive)
+        visible = (each for each in current if tenant in (None, each.tenant))
         return sorted(map(self._info, visible), key=lambda info: (info.id, info.tenant or ""))
 
     def _as_declared(self, key: str) -> Schedule | None:

@@ -1,8 +1,7 @@
-"""A stored schedule, and the pure rule for what a due one does next."""
+"""A stored schedule, and the pure rule for which of its ticks (the instants at which it is due) become jobs."""
 
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import NamedTuple
 
 from pydantic_core import from_json, to_json
 
@@ -60,54 +59,41 @@ class Schedule:
         return derived_id(tick, self.key)
 
     def previous_ids(self) -> list[str]:
-        """A worker may have stored the last tick's job and then died, or lost the swap to one that skipped."""
+        """Where to look for the last job. A worker may have stored the last tick's job without recording its id."""
         ids = [self.last_job_id] if self.last_job_id else []
         if self.last_tick and self.last_tick > (self.last_run_at or 0):
             ids.insert(0, self.job_id(self.last_tick))
         return ids
 
 
-class Step(NamedTuple):
-    ticks: list[int]
-    next_run_at: int
+def is_busy(previous: Job | None) -> bool:
+    return previous is not None and previous.state not in FINISHED
 
 
-def is_busy(schedule: Schedule, previous: Job | None) -> bool:
-    return previous is not None and previous.state not in FINISHED and not schedule.overlap
-
-
-def step(schedule: Schedule, previous: Job | None, now: int, running_since: int) -> Step:
-    tick = schedule.next_run_at
-    busy = is_busy(schedule, previous)
-    paced = schedule.every is not None and not schedule.overlap
-    if paced and previous:
-        rested = schedule.after(now if busy else previous.finished_at or now)
-        if rested > now:
-            return Step([], rested)
+def step(schedule: Schedule, previous: Job | None, now: int, running_since: int) -> tuple[list[int], int]:
+    """Returns the ticks to fire now, and the next one. `previous` is the last job, if runs may not overlap."""
+    tick, busy = schedule.next_run_at, is_busy(previous)
+    counts_from_end = schedule.every is not None and not schedule.overlap
+    if counts_from_end and previous and (due := schedule.after(now if busy else previous.finished_at or now)) > now:
+        return [], due
     missed_before = max(running_since - SECOND, now - _LATE_IS_MISSED)
     missed = tick < missed_before
     if missed and schedule.misfire == "skip":
-        return Step([], schedule.after(now if schedule.every else missed_before))
+        return [], schedule.after(now if schedule.every else missed_before)
     following = schedule.after(tick)
-    if schedule.misfire == "all" and not paced and (missed or following <= now):
+    if schedule.misfire == "all" and not counts_from_end and (missed or following <= now):
         ticks = [tick]
         while following <= now and len(ticks) < _MOST_CAUGHT_UP:
             ticks.append(following)
             following = schedule.after(following)
-        return Step(ticks, following)
-    return Step([] if busy else [tick], following if following > now else schedule.after(now))
+        return ticks, following
+    return [] if busy else [tick], following if following > now else schedule.after(now)
 
 
 def updated(old: Schedule | None, new: Schedule, now: int) -> Schedule:
-    """A new job_type keeps the old one's pause and past, and its next tick if the timing is the same."""
+    """A schedule that is replaced keeps its pause and its last run, and its next tick if the timing is the same."""
     if old is None:
         return replace(new, next_run_at=new.after(now))
     same_timing = (old.cron, old.every, old.timezone) == (new.cron, new.every, new.timezone)
-    return replace(
-        new,
-        next_run_at=old.next_run_at if same_timing else new.after(now),
-        paused=old.paused,
-        last_tick=old.last_tick,
-        last_run_at=old.last_run_at,
-        last_job_id=old.last_job_id,
-    )
+    kept = {name: getattr(old, name) for name in ("paused", "last_tick", "last_run_at", "last_job_id")}
+    return replace(new, next_run_at=old.next_run_at if same_timing else new.after(now), **kept)

@@ -1,1 +1,1 @@
-"""Continuations and batches: when a job that waits for others may run, and how a batch ends."""
+"""Continuations and batches. `conditions.py` and `batches.py` have the rules, and `settling.py` applies them."""

@@ -1,4 +1,4 @@
-"""What its parents and members make of a job. Pure functions; `None` means no change."""
+"""Continuations: what the states of its parents mean for a job. These are pure functions."""
 
 from collections.abc import Mapping
 
@@ -8,6 +8,7 @@ from jobkit_core.model.transitions import move
 
 
 def follows_parents(job: Job) -> bool:
+    """Whether it still waits for them, or was failed or cancelled by them, which retrying one of them undoes."""
     return job.state == AWAITING or (job.state in FINISHED and job.read_notes().get("blocked", False))
 
 
@@ -35,38 +36,24 @@ def hold(job: Job, state: str, reason: str, now: int) -> Job | None:
     if state == job.state:
         return None
     job = job.noted(blocked=state in FINISHED)
-    job.error = None
     if state == FAILED:
-        return _to_review(move(job, FAILED, now, ErrorInfo("ParentFailed", reason)))
-    return _to_review(move(job, state, now, reason=reason))
+        return move_unsettled(job, FAILED, now, ErrorInfo("ParentFailed", reason))
+    return move_unsettled(job, state, now, reason=reason)
 
 
 def release(job: Job, now: int) -> Job:
+    """Every condition is met. A batch goes on to wait for its members."""
     freed = job.noted(conditions=None, blocked=False)
     freed.error = None
+    freed.unsettled = job.is_batch or (job.unsettled and job.state != AWAITING)
     if job.is_batch:
-        return _to_review(freed if job.state == AWAITING else move(freed, AWAITING, now))
-    freed.unsettled = job.unsettled and job.state != AWAITING
+        return freed if job.state == AWAITING else move(freed, AWAITING, now)
     freed.run_at = max(job.run_at, now)
     return move(freed, SCHEDULED if job.run_at > now else ENQUEUED, now)
 
 
-def follow_members(batch: Job, members: str, now: int) -> Job | None:
-    """`members` is `AWAITING` while any is unfinished, then `SUCCEEDED` if all are, and else `FAILED`."""
-    notes = batch.read_notes()
-    if members == SUCCEEDED and notes.get("lost_member"):
-        members = FAILED
-    if members != AWAITING and (reason := notes.get("cancel")):
-        return _to_review(move(batch.noted(cancel=None), CANCELLED, now, reason=reason))
-    if members == batch.state or (batch.state == CANCELLED and members != AWAITING):
-        return None
-    batch = batch.copy()
-    batch.error = None
-    error = ErrorInfo("MembersFailed", "Not every member succeeded.") if members == FAILED else None
-    return _to_review(move(batch, members, now, error))
-
-
-def _to_review(job: Job) -> Job:
-    """The verdict rests on reads that may be stale when it lands, so it is checked once more afterwards."""
-    job.unsettled = True
-    return job
+def move_unsettled(job: Job, state: str, now: int, error: ErrorInfo | None = None, **details: str) -> Job:
+    """The jobs that led to this move may change before it is stored, so the job is settled once more afterwards."""
+    moved = move(job, state, now, error, **details)
+    moved.unsettled, moved.error = True, moved.error if error else None
+    return moved

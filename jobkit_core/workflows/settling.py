@@ -1,7 +1,7 @@
-"""Settling: applies jobs' effects on each other.
+"""Settling: applies a job's change of state to its continuations and its batch.
 
-Nothing is counted. A job whose change matters to others is stored `unsettled`. Settling reads the
-states as they are, writes what follows, and clears the flag last, so any crash only leaves it to do again.
+No counters are kept. A job whose change matters to others is stored with the flag `unsettled`. Settling reads the
+current states, writes what follows from them, and clears the flag last. After a crash it is simply done again.
 """
 
 from collections import Counter, defaultdict
@@ -14,17 +14,17 @@ from jobkit_core.model.job import AWAITING, CANCELLED, FAILED, PROCESSING, SUCCE
 from jobkit_core.stores.contract import PAGE, SMALL_JOB, Store, pages, pages_by_id, without_contents
 from jobkit_core.stores.query import Order, Query
 from jobkit_core.updater import Change, Transition, Updater, write
-from jobkit_core.workflows import conditions
+from jobkit_core.workflows import batches, conditions
 
 MAY_FOLLOW_PARENTS = (AWAITING, FAILED, CANCELLED)
-_MOST_REMEMBERED = 10 * PAGE
-_MOST_LISTED = 8  # children in a parent's notes; one read then serves a page of parents
+_MOST_PENDING = 10 * PAGE  # the rest keep their flag, for maintenance
+_MOST_LISTED = 8  # children in a parent's notes; beyond that, it takes a query for each parent to find them
 _SAMPLE = 20
 _MANY_MEMBERS = 100
 
 
 class _Locked(Exception):
-    """A row is locked by a user's transaction. What is left stays unsettled, for upkeep."""
+    """A row is locked by a user's transaction. What is left stays unsettled, for maintenance."""
 
 
 class Workflows:
@@ -34,33 +34,28 @@ class Workflows:
 
     def settle(self, jobs: Iterable[Job]) -> None:
         """Settles those of the jobs that need it, and whatever follows from that."""
-        settling = _Settling(self._store, self._updater)
-        settling.remember(jobs)
-        settling.run()
+        _Settling(self._store, self._updater).run(jobs)
 
     def flag_batches(self, endings: list[Change]) -> tuple[list[Change], list[Job]]:
-        """Flags a batch in place of its many members that are about to end, which spares each the clearing.
+        """If many members of a batch are about to end, flags the batch and not them, which saves a write for each.
 
         Returns the endings to store, and the batches to settle afterwards. Those stay flagged while a member runs.
         """
         sizes = Counter(job.batch_id for job, _ in endings if job.batch_id)
         if not (crowded := [batch_id for batch_id, members in sizes.items() if members >= _MANY_MEMBERS]):
             return endings, []
-        # One that is flagged is written too, so that whoever is about to clear it loses.
+        # A batch that has the flag is written too, so that a worker that is about to clear it loses its write.
         stored, _ = write(self._store, [(batch, _flagged(batch, True)) for batch in self._store.get(crowded)])
-        batches = {new.id: new for _, new in stored}
-        spared = [(job, partial(_unflagged, end) if job.batch_id in batches else end) for job, end in endings]
-        return spared, list(batches.values())
+        flagged = {new.id: new for _, new in stored}
+        spared = [(job, partial(_unflagged, end) if job.batch_id in flagged else end) for job, end in endings]
+        return spared, list(flagged.values())
 
     def settle_leftovers(self, spare_finished_after: int | None = None) -> bool:
-        """Settles a page of what others left, and returns whether that was progress."""
+        """Settles a page of the jobs that still have the flag. Returns whether anything changed."""
         found = self._store.page(Query(unsettled=True, order=Order.OLDEST), PAGE).jobs
-        if spare_finished_after is not None:  # their own worker is about to
+        if spare_finished_after is not None:  # their own worker is about to settle those
             found = [job for job in found if (job.finished_at or 0) < spare_finished_after]
-        settling = _Settling(self._store, self._updater)
-        settling.remember(found)
-        settling.run()
-        return settling.writes > 0
+        return _Settling(self._store, self._updater).run(found)
 
 
 class _Settling:
@@ -68,19 +63,21 @@ class _Settling:
         self._store = store
         self._updater = updater
         self._pending: dict[str, Job | None] = {}  # a large job is read again when its turn comes
-        self.writes = 0
+        self._writes = 0
 
-    def remember(self, jobs: Iterable[Job]) -> None:
-        for job in jobs:
-            if job.unsettled and (len(self._pending) < _MOST_REMEMBERED or job.id in self._pending):
-                self._pending[job.id] = job if job.characters <= SMALL_JOB else None
-
-    def run(self) -> None:
+    def run(self, jobs: Iterable[Job]) -> bool:
+        self._add(jobs)
         while self._pending:
             turn = {job_id: self._pending.pop(job_id) for job_id in list(islice(self._pending, PAGE))}
             self._settle_unlocked([job for job in turn.values() if job])
             for page in pages_by_id(self._store, [job_id for job_id, job in turn.items() if not job]):
                 self._settle_unlocked([job for job in page if job.unsettled])
+        return self._writes > 0
+
+    def _add(self, jobs: Iterable[Job]) -> None:
+        for job in jobs:
+            if job.unsettled and (len(self._pending) < _MOST_PENDING or job.id in self._pending):
+                self._pending[job.id] = job if job.characters <= SMALL_JOB else None
 
     def _settle_unlocked(self, page: list[Job]) -> None:
         try:
@@ -90,17 +87,18 @@ class _Settling:
                 self._settle_unlocked([job])
 
     def _settle(self, jobs: list[Job]) -> None:
+        """Reviews the jobs themselves, then their children, then their batches, and clears their flags."""
         # Asked first: a member that ends after the review below may leave no flag of its own.
         running = {job.id for job in jobs if job.is_batch and self._relies_on_its_flag(job)}
         changed = self._review([job for job in jobs if job.notes or job.state == AWAITING or job.is_batch])
-        jobs = [job for job in jobs if job.id not in changed]  # those come round again as they now are
+        jobs = [job for job in jobs if job.id not in changed]  # the changed ones are pending again
         parents = {job.id: job for job in jobs if job.notes and job.read_notes().get("watched")}
         for children in self._children(parents.values()):
             self._review([child for child in children if not self._still_waits(child, parents)], parents.values())
         self._review(self._store.get({job.batch_id for job in jobs if job.batch_id}), jobs)
         cleared, losers = write(self._store, [(job, _flagged(job, False)) for job in jobs if job.id not in running])
-        self.writes += len(cleared)
-        self.remember(self._changed_since(losers))
+        self._writes += len(cleared)
+        self._add(self._changed_since(losers))
 
     def _relies_on_its_flag(self, batch: Job) -> bool:
         may_be_flagged = batch.state != SUCCEEDED and batch.read_notes().get("size", 0) >= _MANY_MEMBERS
@@ -109,7 +107,7 @@ class _Settling:
     def _children(self, parents: Iterable[Job]) -> Iterator[list[Job]]:
         listed: set[str] = set()
         for parent in parents:
-            if isinstance(watchers := _watchers(parent), list):
+            if isinstance(watchers := parent.read_notes().get("watched"), list):
                 listed.update(watchers)
             else:
                 yield from pages(self._store, Query(parent_id=parent.id, states=MAY_FOLLOW_PARENTS))
@@ -117,7 +115,7 @@ class _Settling:
             yield [child for child in page if child.state in MAY_FOLLOW_PARENTS]
 
     def _still_waits(self, child: Job, changed: Mapping[str, Job]) -> bool:
-        """Spares a child of many parents from reading them all as each one ends. One that is unfinished will tell."""
+        """Whether a sample of a child's many parents has an unfinished one. If so, the rest need not be read yet."""
         waits_for = child.read_notes().get("conditions") or {}
         if len(waits_for) < 2 * _SAMPLE or child.state != AWAITING:
             return False
@@ -127,7 +125,7 @@ class _Settling:
         return any(parent.state in UNFINISHED for page in pages_by_id(self._store, sample) for parent in page)
 
     def _review(self, jobs: Sequence[Job], at_hand: Iterable[Job] = ()) -> set[str]:
-        """Brings jobs in line with their parents and members. Returns the ids that this changed."""
+        """Gives jobs the states that their parents and members call for. Returns the ids that this changed."""
         changed: set[str] = set()
         # Success is final, so such a job need not be read again.
         succeeded = {job.id: job for job in at_hand if job.state == SUCCEEDED} if jobs else {}
@@ -135,10 +133,10 @@ class _Settling:
         while jobs:
             parents = self._watched_parents(jobs, succeeded)
             now = self._store.now()
-            verdicts = [(job, new) for job in jobs if (new := self._verdict(job, parents, members[job.id], now))]
-            stored, losers = write(self._store, verdicts)
-            self.writes += len(stored)
-            self.remember(self._updater.publish(stored))
+            changes = [(job, new) for job in jobs if (new := self._reviewed(job, parents, members[job.id], now))]
+            stored, losers = write(self._store, changes)
+            self._writes += len(stored)
+            self._add(self._updater.publish(stored))
             changed.update(new.id for _, new in stored)
             jobs = self._changed_since(losers)
         return changed
@@ -151,24 +149,24 @@ class _Settling:
         return current
 
     def _watched_parents(self, jobs: Sequence[Job], known: Mapping[str, Job]) -> dict[str, Job]:
-        """Each parent is flagged before its state is trusted, so that any later change of it is settled."""
+        """Reads the jobs' parents. Each is first noted as `watched`, so that any later change of it is settled too."""
         children: defaultdict[str, list[str]] = defaultdict(list)
         for job in filter(conditions.follows_parents, jobs):
             for parent_id in job.read_notes().get("conditions") or ():
                 children[parent_id].append(job.id)
         at_hand = [known[each] for each in children if each in known]
         parents: dict[str, Job] = {}
-        for unflagged in chain([at_hand], pages_by_id(self._store, children.keys() - known)):
-            while unflagged:
-                parents.update((job.id, _kept(job)) for job in unflagged)
-                flags = [(job, new) for job in unflagged if (new := _watched_by(job, children[job.id]))]
-                losers = write(self._store, flags)[1]
+        for page in chain([at_hand], pages_by_id(self._store, children.keys() - known)):
+            while page:
+                # A child may have a thousand parents, and only their states matter.
+                parents.update((job.id, job if job.characters <= SMALL_JOB else without_contents(job)) for job in page)
+                _, losers = write(self._store, [(job, new) for job in page if (new := _watched(job, children[job.id]))])
                 for loser in losers:
                     del parents[loser.id]
-                unflagged = self._changed_since(losers)
+                page = self._changed_since(losers)
         return parents
 
-    def _verdict(self, job: Job, parents: dict[str, Job], members_succeeded: int, now: int) -> Job | None:
+    def _reviewed(self, job: Job, parents: dict[str, Job], members_succeeded: int, now: int) -> Job | None:
         notes = job.read_notes()
         if job.is_batch and notes.get("cancel"):
             self._cancel_members(job, now)
@@ -178,8 +176,9 @@ class _Settling:
             if not job.is_batch or notes.get("conditions") or notes.get("blocked"):
                 return conditions.release(job, now)
         if job.is_batch and job.state != SUCCEEDED:
-            members = SUCCEEDED if members_succeeded == notes.get("size") else self._members(job)
-            return conditions.follow_members(job, members, now)
+            all_succeeded = members_succeeded == notes.get("size")
+            members = SUCCEEDED if all_succeeded else batches.state_of_members(self._store, job, self._review)
+            return batches.follow_members(job, members, now)
         return None
 
     def _cancel_members(self, batch: Job, now: int) -> None:
@@ -188,40 +187,13 @@ class _Settling:
             swept = True
             for members in pages(self._store, Query(batch_id=batch.id, states=UNFINISHED)):
                 if cancelled := self._updater.apply(members, lambda job: transitions.cancel(job, now)):
-                    self.remember(cancelled)
+                    self._add(cancelled)
                     swept = False
 
-    def _members(self, batch: Job) -> str:
-        """The counts are not one snapshot, so they are asked in an order that no race can mislead."""
 
-        def any_in(*states: str) -> bool:
-            return bool(self._store.count(Query(batch_id=batch.id, states=states), cap=1))
-
-        if any_in(*UNFINISHED):
-            return AWAITING
-        if not any_in(FAILED, CANCELLED):
-            return AWAITING if any_in(*UNFINISHED, FAILED, CANCELLED) else SUCCEEDED
-        if batch.state == AWAITING:
-            # A member that its parent's failure ended may be due to be re-armed.
-            for members in pages(self._store, Query(batch_id=batch.id, states=(FAILED, CANCELLED))):
-                self._review([member for member in members if conditions.follows_parents(member)])
-            if any_in(*UNFINISHED) or not any_in(FAILED, CANCELLED):
-                return AWAITING
-        return FAILED
-
-
-def _kept(parent: Job) -> Job:
-    """A child may have thousands of parents, and only their states count."""
-    return parent if parent.characters <= SMALL_JOB else without_contents(parent)
-
-
-def _watchers(parent: Job) -> list[str] | bool:
-    """The ids of its children, or `True` if there are too many to list."""
-    return parent.read_notes().get("watched") or []
-
-
-def _watched_by(parent: Job, children: list[str]) -> Job | None:
-    watchers = _watchers(parent)
+def _watched(parent: Job, children: list[str]) -> Job | None:
+    """The note lists the parent's children, or is `True` if they are too many."""
+    watchers = parent.read_notes().get("watched") or []
     if not isinstance(watchers, list) or not (new := set(children).difference(watchers)):
         return None
     return parent.noted(watched=len(watchers) + len(new) > _MOST_LISTED or [*watchers, *new])
@@ -234,6 +206,6 @@ def _flagged(job: Job, unsettled: bool) -> Job:
 
 
 def _unflagged(end: Transition, member: Job) -> Job | None:
-    if (ended := end(member)) and not (member.notes and _watchers(member)):
+    if (ended := end(member)) and not (member.notes and member.read_notes().get("watched")):
         ended.unsettled = member.unsettled
     return ended

@@ -11,6 +11,7 @@ from sqlalchemy.ext.horizontal_shard import ShardedSession
 from sqlalchemy.orm import Session
 
 from jobkit_core import ConfigurationError, Filter, InvalidJob
+from jobkit_core.enqueue.commits import commit_listeners
 from tests.support.kits import PATIENCE, Task
 from tests.support.sql import Base, User, async_url, count_users, sqlite_autocommit, sync_url
 from tests.support.stores import on_durable_stores, on_memory, on_sql_stores, only_on
@@ -53,6 +54,25 @@ def test_a_commit_listener_can_stop_the_commit(jobs, engine, heard, listens_on):
     assert (count_users(engine), jobs.count(), all_of(heard)) == (0, 0, [])
 
 
+def test_sqlalchemy_lists_commit_listeners_in_the_order_that_it_calls_them():
+    """memory:// relies on this, and SQLAlchemy does not document it."""
+    called = []
+
+    def new_listener():
+        def listener(connection):
+            called.append(listener)
+
+        return listener
+
+    engine = create_engine("sqlite://")
+    with engine.begin() as connection:
+        for target in (engine, connection, engine, connection):
+            event.listen(target, "commit", new_listener())
+        listed = commit_listeners(connection)
+    engine.dispose()
+    assert (len(called), called) == (4, listed)
+
+
 @on_durable_stores
 def test_a_connection_is_committed_once_after_its_listeners(jobs, engine, heard):
     visible = []
@@ -61,6 +81,13 @@ def test_a_connection_is_committed_once_after_its_listeners(jobs, engine, heard)
         connection.execute(insert(User))
         jobs.enqueue(Task(), session=connection)
     assert (visible, heard.get(timeout=PATIENCE)) == ([0], "task")
+
+
+def test_a_job_can_follow_one_that_another_manager_enqueued_in_its_transaction(jobs, engine):
+    with Session(engine) as session, session.begin():
+        parent = jobs.for_tenant("a").enqueue(Task(), session=session)
+        child = jobs.for_tenant("a").enqueue(Task(), after=parent, session=session)
+    assert jobs.get(child).state == "awaiting"
 
 
 def test_observers_hear_of_a_commit_on_a_connection_that_stays_open(jobs, engine, heard):

@@ -7,7 +7,7 @@ from itertools import accumulate
 import pytest
 
 from jobkit_core import Concurrency, ConfigurationError, Rate, StoreUnavailable, job
-from jobkit_core.limits.permits import Usage
+from jobkit_core.limits.limiter import Usage
 from tests.support.apps.jobs import Limited, Paced, ledger
 from tests.support.kits import PATIENCE, Other, Task, eventually, handler_for, states
 from tests.support.stores import on_durable_stores, on_memory
@@ -101,7 +101,7 @@ JobKit(handlers=[handler_for(Task, lambda job, ctx: os._exit(9))], defaults={"li
 
 @on_durable_stores
 @pytest.mark.parametrize("on_loop", [False, True], ids=["sync", "async"])
-def test_quick_jobs_that_hand_their_places_on_stay_within_two_limits(make_kit, on_loop):
+def test_quick_jobs_that_hand_their_permits_on_stay_within_two_limits(make_kit, on_loop):
     changes = []
 
     def run(job, ctx):
@@ -124,7 +124,7 @@ def test_quick_jobs_that_hand_their_places_on_stay_within_two_limits(make_kit, o
 
 
 @on_durable_stores
-def test_a_busy_worker_returns_a_place_that_it_could_not_return_at_first(make_kit, gate, monkeypatch):
+def test_a_busy_worker_returns_a_permit_that_it_could_not_return_at_first(make_kit, gate, monkeypatch):
     @job(limits=[Concurrency(1)])
     @dataclass
     class Single:
@@ -151,7 +151,7 @@ def test_a_busy_worker_returns_a_place_that_it_could_not_return_at_first(make_ki
 
 
 @on_memory
-def test_a_place_that_is_granted_to_a_cancelled_task_is_not_lost(make_kit, gate):
+def test_a_permit_that_is_granted_to_a_cancelled_task_is_not_lost(make_kit, gate):
     async def run(job, ctx):
         return None
 
@@ -191,7 +191,7 @@ def test_jobs_that_are_handed_back_use_none_of_their_rate(make_kit, gate):
 
 
 @on_memory
-def test_a_start_is_taken_back_once_though_the_reply_to_that_is_lost(make_kit):
+def test_a_start_is_refunded_once_though_the_reply_to_that_is_lost(make_kit):
     limits = [Rate(4, per=3600), Rate(1, per=7200, key=lambda job: job.name)]
     kit = make_kit(defaults={"limits": limits})
     kit.jobs.enqueue_many(map(Task, "abc"))
@@ -200,7 +200,7 @@ def test_a_start_is_taken_back_once_though_the_reply_to_that_is_lost(make_kit):
     swap = store.swap
 
     def repeat_the_refund(entries):
-        if any(entry.kind == "limit" and Usage.of(entry, store.now()).marks for entry in entries):
+        if any(entry.kind == "limit" and Usage.of(entry, store.now()).refunds for entry in entries):
             store.swap = swap
             swap(entries)
         return swap(entries)

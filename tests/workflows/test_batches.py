@@ -131,7 +131,7 @@ def test_two_workers_finish_a_batch_of_several_pages_once(kit):
     assert [entry.state for entry in kit.jobs.get(batch.id).history] == ["awaiting", "succeeded"]
 
 
-def test_upkeep_finishes_a_batch_whose_members_ended_together_just_before_a_crash(kit):
+def test_maintenance_finishes_a_batch_whose_members_ended_together_just_before_a_crash(kit):
     with kit.jobs.batch() as batch:
         members = [batch.enqueue(Task()) for _ in range(150)]
     child = kit.jobs.enqueue(Task(), after=members[0])

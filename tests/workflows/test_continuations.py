@@ -103,7 +103,7 @@ def test_a_long_chain_runs_in_order_and_fails_as_a_whole(make_kit):
     assert ran == [chain[0], *chain]
 
 
-def test_upkeep_settles_what_a_crash_left(kit, monkeypatch):
+def test_maintenance_settles_what_a_crash_left(kit, monkeypatch):
     child = kit.jobs.enqueue(Task(), after=kit.jobs.enqueue(Task()))
     monkeypatch.setattr(kit.runtime.workflows, "settle", lambda jobs: None)
     with kit.worker():

@@ -28,18 +28,18 @@ def query_for(
     cursor = parse_id(before) if before else None
     if before and not cursor:
         raise InvalidJob(f"before must be the id of the last job seen, not {before!r:.80}.")
-    needle = _trimmed(_text(text, "text", "the text to look for"))
-    if needle and len(needle) > _MOST_TEXT:
+    needle = _text(text, "text", "the text to look for").strip()
+    if len(needle) > _MOST_TEXT:
         raise InvalidJob(f"text may have at most {_MOST_TEXT:,} characters.")
     return Query(
         states=() if state is None else _states(state),
-        name=_trimmed(_stored(name, "name", "the job's stored name, as in name='SendEmail'")),
-        queue=_trimmed(_stored(queue, "queue", "a queue's name")),
+        name=storable(_text(name, "name", "the job's stored name, as in name='SendEmail'")).strip() or None,
+        queue=storable(_text(queue, "queue", "a queue's name")).strip() or None,
         batch_id=_related(batch, "batch"),
         parent_id=_related(parent, "parent"),
-        correlation_id=_stored(correlation_id, "correlation_id", "text"),
+        correlation_id=storable(_text(correlation_id, "correlation_id", "text")) or None,
         # NUL is escaped in stored JSON, so it can be searched for.
-        text=needle and needle.encode(errors="replace").decode(),
+        text=needle.encode(errors="replace").decode() or None,
         before=cursor,
     )
 
@@ -51,9 +51,10 @@ def job_id_of(value: object, what: str = "id") -> str | None:
     return parse_id(value)
 
 
-def _text(value: object, option: str, meant: str) -> str | None:
+def _text(value: object, option: str, meant: str) -> str:
+    """Empty only for `None`."""
     if value is None:
-        return None
+        return ""
     if isinstance(value, bool) or not isinstance(value, str | int | UUID):
         raise InvalidJob(f"{option} must be {meant}, not {value!r:.80}.")
     text = str.__str__(value) if isinstance(value, str) else str(value)  # a string enum's value, not its member
@@ -62,17 +63,8 @@ def _text(value: object, option: str, meant: str) -> str | None:
     return text
 
 
-def _stored(value: object, option: str, meant: str) -> str | None:
-    text = _text(value, option, meant)
-    return text and storable(text)
-
-
-def _trimmed(text: str | None) -> str | None:
-    return text and text.strip()
-
-
 def _related(value: object, option: str) -> str | None:
-    return _text(value, option, "an id, such as batch.id") and (job_id_of(value, option) or _NO_JOB)
+    return (job_id_of(value, option) or _NO_JOB) if _text(value, option, "an id, such as batch.id") else None
 
 
 def _states(given: object) -> tuple[str, ...]:

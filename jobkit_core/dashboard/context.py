@@ -23,7 +23,7 @@ _NOTICE = "jobkit_notice"
 
 
 class PageContext:
-    def __init__(self, admin: Admin, access: Access, request: Request, url: Links, title: str) -> None:
+    def __init__(self, admin: Admin, access: Access, request: Request, url: Links, title: str, section: str) -> None:
         self.admin = admin.scoped(access.tenant, access.actor or "dashboard")
         self.request = request
         self.form = request.form or Fields()
@@ -31,6 +31,7 @@ class PageContext:
         self.csrf = csrf.Csrf(request, access)
         self._access = access
         self._title = title
+        self._section = section  # the link that the navigation marks
 
     def infos(self, jobs: Iterable[Job]) -> list[JobInfo]:
         """The jobs as templates show them."""
@@ -45,6 +46,7 @@ class PageContext:
         common = {
             "title": self._title,
             "url": self.url,
+            "section": self._section,
             "access": self._access,
             "csrf_token": self.csrf.token,
             "now": to_datetime(self.admin.now()),

@@ -62,21 +62,19 @@ class JobFilter(Cursor):
     @property
     def given(self) -> dict[str, Any]:
         """The filters that are set, as the query of a link. The cursor is left out."""
-        return {name: self[name].data for name in _CONDITIONS if self[name].data}
+        names = ("state", "q", "name", "queue", "correlation_id", "error_type", "batch", "parent")
+        return {name: self[name].data for name in names if self[name].data}
 
     def query(self) -> Query:
         """A field that was left empty is no filter."""
         retries = self.state.data == RETRIES
+        same_name = ("name", "queue", "correlation_id", "batch", "parent", "before")  # here and in `query_for`
         query = query_for(
             state=SCHEDULED if retries else self.state.data or None,
             text=self.q.data or None,
-            **{name: self[name].data or None for name in _SAME_NAME},
+            **{name: self[name].data or None for name in same_name},
         )
         return replace(query, retried=retries, error_type=storable(self.error_type.data or "") or None)
-
-
-_CONDITIONS = ("state", "q", "name", "queue", "correlation_id", "error_type", "batch", "parent")
-_SAME_NAME = ("name", "queue", "correlation_id", "batch", "parent", "before")  # in a form and in `query_for`
 
 
 class BulkChange(JobFilter):

@@ -60,4 +60,3 @@ class HttpError(Exception):
     def __init__(self, status: HTTPStatus, reason: str) -> None:
         super().__init__(reason)
         self.status = status
-        self.reason = reason

@@ -64,7 +64,8 @@ class Site:
         return _protected(html(error.status, "error.html", {"title": self._title, "url": url, "error": error}))
 
     def _call_page(self, route: Route, request: Request, access: Access, url: Links) -> Response:
-        ctx = PageContext(self._runtime().admin, access, request, url, self._title)
+        section = "/" + route.pattern[1:].partition("/")[0]
+        ctx = PageContext(self._runtime().admin, access, request, url, self._title, section)
         if route.method == "POST":
             if access.read_only:
                 raise HttpError(HTTPStatus.FORBIDDEN, "Your access is read-only, so nothing was changed.")

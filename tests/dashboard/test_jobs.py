@@ -81,7 +81,7 @@ def test_pages_of_a_list_hold_each_job_once(mount):
 
 def test_a_search_that_runs_out_of_time_says_how_far_it_looked_and_goes_on(mount, monkeypatch):
     monkeypatch.setattr(scan, "CHUNK", 10)
-    monkeypatch.setattr(jobs, "SEARCH", 0)
+    monkeypatch.setattr(jobs, "SEARCH_SECONDS", 0)
     kit, browser = mount()
     ids = kit.jobs.enqueue_many(Task("hay" if n % 20 else "needle") for n in range(60))
     page = browser.get("/jobs", q="needle")

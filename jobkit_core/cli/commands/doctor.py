@@ -14,8 +14,8 @@ from jobkit_core.admin.wording import counted
 from jobkit_core.cli.output import report, say
 from jobkit_core.cli.target import open_runtime, target_options
 from jobkit_core.model.errors import JobKitError, StoreUnavailable
-from jobkit_core.model.setting_values import unquoted
 from jobkit_core.runtime import Runtime
+from jobkit_core.settings import unquoted
 from jobkit_core.stores.contract import Store
 from jobkit_core.stores.query import Query
 from jobkit_core.worker_registry import HEARTBEAT

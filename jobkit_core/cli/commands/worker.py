@@ -23,10 +23,6 @@ def _bytes(context: click.Context, parameter: click.Parameter, value: str | None
     return int(float(size[1]) * 2 ** (30 if size[2] == "g" else 20))
 
 
-def _queues(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> str | None:
-    return ",".join(values) if values else None
-
-
 @click.command()
 @app_option
 @click.option(
@@ -34,7 +30,7 @@ def _queues(context: click.Context, parameter: click.Parameter, values: tuple[st
     "-q",
     metavar="A,B",
     multiple=True,
-    callback=_queues,
+    callback=lambda context, parameter, values: ",".join(values) if values else None,
     help="""Served in this order, or by weight as '{"a": 3, "b": 1}'.  [default: all]""",
 )
 @click.option(

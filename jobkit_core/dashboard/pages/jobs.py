@@ -20,8 +20,8 @@ _PAGE_SIZE = 50
 _MOST_RELATIVES = 20
 
 # How many seconds a page may look for jobs: for a plain list, and when someone searches or asks for more.
-QUICK = 0.04
-SEARCH = 1.2
+LIST_SECONDS = 0.04
+SEARCH_SECONDS = 1.2
 
 
 def job_list(ctx: PageContext) -> Response:
@@ -31,7 +31,7 @@ def job_list(ctx: PageContext) -> Response:
     names = _known_names(ctx)
     form.name.data = _spelled_as_known(form.name.data or "", names)
     query, is_search = form.query(), bool(form.given.keys() - {"state"})
-    found = ctx.admin.search(query, _PAGE_SIZE, SEARCH if is_search else QUICK)
+    found = ctx.admin.search(query, _PAGE_SIZE, SEARCH_SECONDS if is_search else LIST_SECONDS)
     if not (found.resume_before or query.before):
         total = number(len(found.jobs))
     elif query.before or not found.jobs:
@@ -57,7 +57,7 @@ def view_counts(ctx: PageContext) -> dict[str, str]:
 
 
 def _quick_count(ctx: PageContext, query: Query) -> str:
-    counted = ctx.admin.count_within(query, QUICK / 2, MOST_COUNTED)
+    counted = ctx.admin.count_within(query, LIST_SECONDS / 2, MOST_COUNTED)
     return f"{counted.jobs:,}+" if counted.stopped_at else number(counted.jobs, MOST_COUNTED)
 
 

@@ -12,7 +12,7 @@ from jobkit_core.admin.statistics import COARSE, FINE, HOUR, Series
 from jobkit_core.dashboard.context import PageContext
 from jobkit_core.dashboard.forms import Cursor, GraphRange, JobFilter, checked
 from jobkit_core.dashboard.messages import Response
-from jobkit_core.dashboard.pages.jobs import QUICK, SEARCH, members_of, view_counts
+from jobkit_core.dashboard.pages.jobs import LIST_SECONDS, SEARCH_SECONDS, members_of, view_counts
 from jobkit_core.model.job import AWAITING, BATCH_NAME, CANCELLED, FAILED, SUCCEEDED, Job
 from jobkit_core.model.times import to_datetime
 from jobkit_core.stores.query import Query
@@ -100,7 +100,7 @@ def batches(ctx: PageContext) -> Response:
     """One list for each state, so that an open batch shows first however old it is."""
     form = checked(JobFilter, ctx.request.query)
     chosen, before = form.state.data, form.before.data or None
-    query, seconds = Query(name=BATCH_NAME, before=before), SEARCH if chosen else QUICK / 2
+    query, seconds = Query(name=BATCH_NAME, before=before), SEARCH_SECONDS if chosen else LIST_SECONDS / 2
     lists = {}
     for state in (AWAITING, FAILED, CANCELLED, SUCCEEDED):
         if chosen in ("", state):

@@ -23,10 +23,13 @@ class ServerClock:
         local = time.monotonic_ns() // 1000
         if local < self._fresh_until:
             return local + self._offset
-        if self._fresh_until:
-            # Other threads go on with the old offset while this one asks.
-            self._fresh_until = local + _REFRESH
-        server = self._read()
+        if expired_at := self._fresh_until:
+            self._fresh_until = local + _REFRESH  # other threads go on with the old offset while this one asks
+        try:
+            server = self._read()
+        except BaseException:
+            self._fresh_until = expired_at  # the next call asks again, as the clock may step during an outage
+            raise
         local = time.monotonic_ns() // 1000
         # A slow reply makes the server seem behind. Following that would put later jobs before earlier ones.
         if not self._fresh_until or not -SECOND // 10 < server - local - self._offset < 0:

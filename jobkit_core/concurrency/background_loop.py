@@ -46,7 +46,7 @@ class BackgroundLoop:
     def __init__(self, activity: str, step: Callable[[], float]) -> None:
         self._activity = activity
         self._step = step
-        self._wakeups: SimpleQueue[None] = SimpleQueue()  # it wakes faster than an event, which shortens latency
+        self._wakeups: SimpleQueue[None] = SimpleQueue()  # a queue wakes its reader faster than an `Event` does
         self._thread: threading.Thread | None = None
         self.stopping = threading.Event()
 

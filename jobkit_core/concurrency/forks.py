@@ -1,7 +1,7 @@
 """Drops what a forked child must not share with its parent: sockets, threads and held locks.
 
-A server that forks in C, as uWSGI does, runs none of Python's fork hooks. So every way to such state begins with
-`notice_fork`, which goes by the process id.
+A server that forks in C, as uWSGI does, runs none of Python's fork hooks. So code that uses such state first calls
+`notice_fork`, which compares the process id.
 """
 
 import atexit
@@ -21,7 +21,7 @@ _locks: dict[int, threading.RLock] = {}  # by process id, as an inherited lock m
 
 
 def reset_after_fork(owner: ForkAware) -> None:
-    notice_fork()  # or what a child has made for itself would later pass for its parent's
+    notice_fork()  # first, or a later call would reset this new object as if it were the parent's
     _aware.add(owner)
 
 

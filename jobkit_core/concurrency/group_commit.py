@@ -13,102 +13,99 @@ from jobkit_core.concurrency.forks import notice_fork, reset_after_fork
 from jobkit_core.concurrency.threads import Threads
 from jobkit_core.model.errors import StoreUnavailable
 
-Question = TypeVar("Question")
-Answer = TypeVar("Answer")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 @dataclass(slots=True)
 class _Request:
-    question: Any
+    item: Any
     future: "Future[Any] | asyncio.Future[Any]"
-    answer: Any = None
+    result: Any = None
     error: Exception | None = None
 
 
-class GroupCommit(Generic[Question, Answer]):
-    """One call is under way at a time, and the next takes every question that came meanwhile."""
+class GroupCommit(Generic[Item, Result]):
+    """One `commit` runs at a time, and the next takes every item that came meanwhile. It returns a result for each."""
 
-    def __init__(self, answer_all: Callable[[list[Question]], Sequence[Answer]]) -> None:
-        self._answer_all = answer_all
+    def __init__(self, commit: Callable[[list[Item]], Sequence[Result]]) -> None:
+        self._commit = commit
         self._threads = Threads()
         self.after_fork()
         reset_after_fork(self)
 
     def after_fork(self) -> None:
         self._lock = threading.Lock()
-        self._calling = False
+        self._is_busy = False
         self._waiting: list[_Request] = []
 
-    async def ask(self, question: Question, on_loop: bool) -> Answer:
-        """A thread that finds no call under way makes its own."""
+    async def ask(self, item: Item, on_loop: bool) -> Result:
+        """A sync caller that finds no commit under way runs its own. All others wait for a background thread."""
         notice_fork()
         future: Any = None
         with self._lock:
-            idle, self._calling = not self._calling, True
-            if on_loop or not idle:
+            was_idle, self._is_busy = not self._is_busy, True
+            if on_loop or not was_idle:
                 future = asyncio.get_running_loop().create_future() if on_loop else Future()
-                self._waiting.append(_Request(question, future))
+                self._waiting.append(_Request(item, future))
         if future:
-            if idle:
+            if was_idle:
                 self._start_serving()
-            answer: Answer = await future if on_loop else future.result()
-            return answer
+            result: Result = await future if on_loop else future.result()
+            return result
         try:
-            return self._answer_all([question])[0]
+            return self._commit([item])[0]
         except StoreUnavailable as error:
-            self._fail_waiting(error)
+            self._fail_waiting(str(error))
             raise
         finally:
             with self._lock:
-                more = self._calling = bool(self._waiting)
+                more = self._is_busy = bool(self._waiting)
             if more:
                 self._start_serving()
 
     def _start_serving(self) -> None:
         try:
             self._threads.submit(self._serve)
-        except RuntimeError as error:  # no thread could start, so nobody would ever answer those who wait
-            with self._lock:
-                requests, self._waiting, self._calling = self._waiting, [], False
-            for request in requests:
-                request.error = StoreUnavailable(f"No thread could be started to reach the store: {error}.")
-            _reply(requests)
+        except RuntimeError as error:
+            self._fail_waiting(f"No thread could be started to reach the store: {error}.", stay_busy=False)
 
     def _serve(self) -> None:
         while True:
             with self._lock:
                 requests, self._waiting = self._waiting, []
-                self._calling = bool(requests)
+                self._is_busy = bool(requests)
             if not requests:
                 return
-            self._answer_together(requests)
+            self._commit_together(requests)
             _reply(requests)
 
-    def _answer_together(self, requests: list[_Request]) -> None:
+    def _commit_together(self, requests: list[_Request]) -> None:
         try:
-            for request, answer in zip(requests, self._answer_all([each.question for each in requests]), strict=True):
-                request.answer = answer
+            for request, result in zip(requests, self._commit([each.item for each in requests]), strict=True):
+                request.result = result
         except StoreUnavailable as error:
             for request in requests:
                 request.error = StoreUnavailable(str(error))
-            self._fail_waiting(error)
+            self._fail_waiting(str(error))
         except Exception as error:
             if len(requests) == 1:
                 requests[0].error = error
             else:  # one caller's data must not fail the others
                 for request in requests:
-                    self._answer_together([request])
+                    self._commit_together([request])
 
-    def _fail_waiting(self, error: StoreUnavailable) -> None:
-        """Another try would keep these callers waiting past `store_timeout`."""
+    def _fail_waiting(self, message: str, *, stay_busy: bool = True) -> None:
+        """After an outage, a commit of their own would keep these callers waiting past `store_timeout`."""
         with self._lock:
-            requests, self._waiting = self._waiting, []
+            requests, self._waiting, self._is_busy = self._waiting, [], stay_busy
         for request in requests:
-            request.error = StoreUnavailable(str(error))
+            request.error = StoreUnavailable(message)
         _reply(requests)
 
 
 def _reply(requests: list[_Request]) -> None:
+    """Wakes each event loop once, however many of its tasks are waiting."""
     by_loop: defaultdict[asyncio.AbstractEventLoop, list[_Request]] = defaultdict(list)
     for request in requests:
         if isinstance(request.future, asyncio.Future):
@@ -127,4 +124,4 @@ def _resolve(requests: list[_Request]) -> None:
         if request.error:
             request.future.set_exception(request.error)
         else:
-            request.future.set_result(request.answer)
+            request.future.set_result(request.result)

@@ -43,7 +43,7 @@ def running_loop() -> asyncio.AbstractEventLoop | None:
 
 
 class Threads:
-    """A pool that grows on demand. Unlike an executor's, its threads never keep a process from exiting."""
+    """A thread pool that grows on demand. Unlike `ThreadPoolExecutor`, it never keeps a process from exiting."""
 
     def __init__(self) -> None:
         self.after_fork()
@@ -103,18 +103,21 @@ class Loops:
         self._app = loop
 
     def current(self) -> asyncio.AbstractEventLoop:
-        return self.app or self._own_loop()
+        if loop := self.app:
+            return loop
+        with self._lock:
+            self._own = self._own or _start_loop()
+            return self._own
 
     def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
         """Blocks until it is done. It sees a copy of the caller's context variables."""
-        loop = self.current()
-        if loop is running_loop():  # sync code on that very loop, which cannot turn while it waits
-            loop = _start_loop()
-            try:
-                return asyncio.run_coroutine_threadsafe(coroutine, loop).result()
-            finally:
-                loop.call_soon_threadsafe(loop.stop)
-        return asyncio.run_coroutine_threadsafe(coroutine, loop).result()
+        if (loop := self.current()) is not running_loop():
+            return asyncio.run_coroutine_threadsafe(coroutine, loop).result()
+        loop = _start_loop()  # a temporary one, since the caller is blocking the usual loop
+        try:
+            return asyncio.run_coroutine_threadsafe(coroutine, loop).result()
+        finally:
+            loop.call_soon_threadsafe(loop.stop)
 
     def close(self) -> None:
         notice_fork()
@@ -123,21 +126,13 @@ class Loops:
                 self._own.call_soon_threadsafe(self._own.stop)
                 self._own = None
 
-    def _own_loop(self) -> asyncio.AbstractEventLoop:
-        with self._lock:
-            self._own = self._own or _start_loop()
-            return self._own
-
 
 def _start_loop() -> asyncio.AbstractEventLoop:
-    # Async psycopg refuses the loop that is the default on Windows. Only that one can run subprocesses there.
-    loop = (
-        asyncio.SelectorEventLoop()
-        if sys.platform == "win32" and "psycopg" in sys.modules
-        else asyncio.new_event_loop()
-    )
+    # Async psycopg refuses Windows' default loop. But only that loop can run subprocesses, so it stays otherwise.
+    needs_selector = sys.platform == "win32" and "psycopg" in sys.modules
+    loop = asyncio.SelectorEventLoop() if needs_selector else asyncio.new_event_loop()
 
-    def turn() -> None:
+    def run() -> None:
         with asyncio.Runner(loop_factory=lambda: loop) as runner:  # cancels leftover tasks, and closes
             while True:
                 # asyncio lets these out of any task, and one that a handler spawned must not end the loop.
@@ -145,7 +140,7 @@ def _start_loop() -> asyncio.AbstractEventLoop:
                     return runner.get_loop().run_forever()
 
     try:
-        start_thread("loop", turn)
+        start_thread("loop", run)
     except RuntimeError:
         loop.close()
         raise

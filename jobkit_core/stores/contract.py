@@ -24,18 +24,18 @@ T = TypeVar("T")
 
 PAGE = 1000
 PAGE_BYTES = 2_000_000
-"""A claim or a page ends with the job that takes it to this size. Decoding takes several times as much memory."""
+"""A claim or a page ends once its jobs reach this total size. Decoding takes several times as much memory."""
 LONG_FIELDS = ("args", "payload", "headers", "history", "notes", "result", "error")
-"""What `Job.characters` counts. A store may measure a job in its own bytes instead, up to `_ROOM_TO_MEASURE`."""
+"""What `Job.characters` counts. A store may measure a job in its own bytes instead, up to 8 for each character."""
 SMALL_JOB = 2000
-"""So few characters that a limit on the number of such jobs is enough."""
+"""A job of at most this many characters is small: limiting the number of such jobs bounds memory well enough."""
 PAUSED_QUEUE = "paused-queue"
 
 size_of_job: Callable[[Job], int] = attrgetter("characters")
 
-_ROOM_TO_MEASURE = 8  # times a job's characters
-_FIRST_STEP, _STEP = 16, 8
-_FEW = 4  # so many jobs are read without asking for their sizes
+_MOST_BYTES_PER_CHARACTER = 8
+_FIRST_STEP, _STEP_FACTOR = 16, 8
+_FEW = 4  # up to this many jobs are read without asking for their sizes
 
 
 class Head(NamedTuple):
@@ -138,7 +138,7 @@ class Store(ABC):
         """Takes enqueued jobs by priority (highest first), `run_at` and id, and returns them in that order.
 
         Sets `state`, `owner`, `token` and `started_at`, and adds one to `version`. Skips locked rows.
-        Stops at the job that takes the claim to `PAGE_BYTES`, as `first_page` does.
+        Stops once the jobs' total size reaches `PAGE_BYTES`, as `first_page` does.
         """
 
     def claim_lone_queue(self, claim: Claim) -> list[Job]:
@@ -169,7 +169,7 @@ class Store(ABC):
         """The first matching jobs, in the query's order."""
 
     def sizes(self, ids: Collection[str]) -> dict[str, int]:
-        """The size of each job that exists. Optional: a store that tells it without sending the job bounds memory."""
+        """The size of each job that exists. Optional: measuring on the server keeps large jobs out of memory."""
         return {job.id: job.characters for job in self.get(ids)}
 
     def find_sizes(self, query: Query, limit: int) -> list[tuple[str, int]]:
@@ -181,14 +181,14 @@ class Store(ABC):
 
         `expected` is a guess at how many jobs fit. A good one saves round trips, and none changes the answer.
         """
-        # Most servers read a job to measure it, so a page of large jobs must not measure a whole `limit` of them.
+        # Most servers read a job to measure it, so measure a few first, and more only if the page has room.
         step = min(max(_FIRST_STEP, 2 * expected), limit)
         while True:
             sizes = self.find_sizes(query, step)
             fitting, is_full = first_page(sizes, itemgetter(1))
             if is_full or len(sizes) < step or step == limit:
                 break
-            step = min(step * _STEP, limit)
+            step = min(step * _STEP_FACTOR, limit)
         ids = [job_id for job_id, _ in fitting]
         jobs = list(filter(query.matches, _in_order(self, ids)))
         return Page(jobs, ids[-1] if ids and (is_full or len(ids) == limit) else None)
@@ -225,7 +225,7 @@ class Store(ABC):
         raise ConfigurationError(f"The store {self.description} is not a SQL database. Run `jobkit migrate` on it.")
 
     def migrate(self) -> str:
-        """Creates or migrates the schema, whatever `create_schema` and `on_old_format` say. Tells what it did."""
+        """Creates or migrates the schema, whatever `create_schema` and `on_old_format` say. Says what it did."""
         return "This store has no schema."
 
     def table_names(self) -> list[str]:
@@ -242,7 +242,7 @@ class Store(ABC):
 
 
 def first_page(items: Iterable[T], size_of: Callable[[T], int]) -> tuple[list[T], bool]:
-    """The items up to the one that takes them to `PAGE_BYTES`, and whether one did. It takes no item beyond that."""
+    """Takes items until their total size reaches `PAGE_BYTES`, and says whether it did. It consumes no more."""
     page, size = [], 0
     for item in items:
         page.append(item)
@@ -258,12 +258,12 @@ def page_of(matches: Iterable[Job], limit: int) -> Page:
 
 
 def may_be_full(claimed: Iterable[Job]) -> bool:
-    """Whether a claim may have stopped at `PAGE_BYTES`, so that being short does not show that its queue is empty."""
-    return sum(map(size_of_job, claimed)) * _ROOM_TO_MEASURE >= PAGE_BYTES
+    """Whether a claim may have stopped at `PAGE_BYTES`, in which case its queue may hold more jobs."""
+    return sum(map(size_of_job, claimed)) * _MOST_BYTES_PER_CHARACTER >= PAGE_BYTES
 
 
 def pages(store: Store, query: Query, most: int = PAGE) -> Iterator[list[Job]]:
-    """Every match, a page at a time. One state at a time, as indexes keep that order."""
+    """Every match, a page at a time. It goes through one state after another, as the indexes are ordered."""
     for states in [(state,) for state in query.states] if query.states else [query.states]:
         rest, expected = replace(query, states=states, order=Order.OLDEST), 0
         while True:
@@ -277,8 +277,7 @@ def pages(store: Store, query: Query, most: int = PAGE) -> Iterator[list[Job]]:
 
 def pages_by_id(store: Store, ids: Iterable[str]) -> Iterator[list[Job]]:
     """Those of the jobs that exist, in the order of the ids, a page at a time."""
-    rest = iter(ids)
-    while some := list(islice(rest, PAGE)):
+    for some in in_pages(ids):
         sizes = store.sizes(some) if len(some) > _FEW else {}
         sized = ((job_id, sizes.get(job_id, 0)) for job_id in some)
         while page := first_page(sized, itemgetter(1))[0]:
@@ -292,7 +291,7 @@ def _in_order(store: Store, ids: list[str]) -> list[Job]:
 
 
 def without_contents(job: Job) -> Job:
-    """A small copy, for a reader that gathers many pages. It must never be written back."""
+    """A copy without the long fields, for a reader that gathers many pages. It must never be written back."""
     job = job.copy()
     job.args = job.history = ""
     job.payload = job.headers = job.result = job.error = None

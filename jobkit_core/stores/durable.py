@@ -1,4 +1,4 @@
-"""What the stores that outlive a process share: opening once, and retrier with faults."""
+"""What all persistent stores share: opening once, retries, and the server's clock."""
 
 import logging
 import threading
@@ -25,7 +25,7 @@ class DurableStore(Store):
         self._retrier = Retrier(description, settings.store_timeout, self._diagnose)
         self._clock = ServerClock(self._read_clock)
         self._opened = False
-        self._opening = threading.Lock()
+        self.after_fork()
         reset_after_fork(self)
 
     def after_fork(self) -> None:
@@ -53,6 +53,7 @@ class DurableStore(Store):
         return self._retrier.run(lambda: self._open(allowed))
 
     def _call(self, work: Callable[[], T]) -> T:
+        """Runs `work` with retries, after opening the store if this is its first use."""
         notice_fork()
         if self._opened:
             return self._retrier.run(work)

@@ -46,9 +46,9 @@ class Layout(Protocol):
 def prepare(layout: Layout, settings: Settings, retrier: Retrier) -> str:
     """Returns a sentence on what it did. The format is written last, so a start that is cut short does no harm."""
     if _needs_work(layout.stored_format(), settings):
-        with layout.lock(), retrier.unhurried():
+        with layout.lock(), retrier.without_timeout():
             if _needs_work(found := layout.stored_format(), settings):
-                return _create(layout) if found is None else _renew(layout, found, settings)
+                return _create(layout) if found is None else _upgrade(layout, found, settings)
     return f"The schema is up to date, in format {FORMAT}."
 
 
@@ -90,13 +90,13 @@ def _create(layout: Layout) -> str:
     return f"Created the schema, in format {FORMAT}."
 
 
-def _renew(layout: Layout, found: str, settings: Settings) -> str:
+def _upgrade(layout: Layout, found: str, settings: Settings) -> str:
     old, kept = int(found.removesuffix(_UNFINISHED)), ""
-    if not found.endswith(_UNFINISHED):  # or the backup of the first try would give way to half-changed data
+    if not found.endswith(_UNFINISHED):  # a resumed migration must not overwrite the backup with half-changed data
         if callable(settings.backup):
             try:
                 settings.backup(old)
-            except Exception as error:  # or it could pass for a fault of the store, and be tried again
+            except Exception as error:  # wrapped, so that it is not retried as a fault of the store
                 raise ConfigurationError(f"The backup failed, so nothing was changed: {error!r}") from error
         elif settings.backup:
             layout.clone(copy := backup_namespace(settings.namespace, old), found)
@@ -117,7 +117,7 @@ def still_locked() -> StoreUnavailable:
 
 @contextmanager
 def leased_lock(take: Callable[[str, int], bool], release: Callable[[str], object], timeout: float) -> Iterator[None]:
-    """For a server without locks. `take` gives a holder the lock for some milliseconds, if it is free or its own."""
+    """For a server without locks. `take(holder, milliseconds)` acquires or renews the lock, or returns `False`."""
     holder, done, deadline = new_token(), threading.Event(), time.monotonic() + timeout
     lease = int(LOCK_LEASE * 1000)
     while not take(holder, lease):
@@ -127,7 +127,7 @@ def leased_lock(take: Callable[[str, int], bool], release: Callable[[str], objec
 
     def renew() -> None:
         while not done.wait(LOCK_LEASE / 5):
-            with suppress(Exception):  # the holder meets the same fault, and reports it
+            with suppress(Exception):  # the migration will meet the same fault, and report it
                 take(holder, lease)
 
     with ExitStack() as stack:

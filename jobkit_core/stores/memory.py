@@ -4,7 +4,7 @@ import heapq
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, islice
 from operator import attrgetter
@@ -16,8 +16,8 @@ from jobkit_core.settings import Settings
 from jobkit_core.stores.contract import PAGE_BYTES, PAUSED_QUEUE, Claim, Entry, Head, Page, Store, claim_order, page_of
 from jobkit_core.stores.query import Order, Query
 
-_Label = tuple[str | None, ...]
-_Place = tuple[int, int, str, int]  # claim order, then the version that it was true for
+_IndexKey = tuple[object, ...]  # a field of `Query`, and the values that it looks up
+_HeapItem = tuple[int, int, str, int]  # claim order, then the job's version: a later version makes the item stale
 
 
 class MemoryStore(Store):
@@ -26,14 +26,14 @@ class MemoryStore(Store):
 
     def __init__(self, settings: Settings, folder: Path) -> None:
         self._jobs: dict[str, Job] = {}
-        self._labelled: dict[_Label, set[str]] = {}
-        self._queues: defaultdict[str, list[_Place]] = defaultdict(list)
+        self._index: dict[_IndexKey, set[str]] = {}
+        self._queues: defaultdict[str, list[_HeapItem]] = defaultdict(list)
         self._entries: defaultdict[str, dict[str, Entry]] = defaultdict(dict)
         self.after_fork()
         reset_after_fork(self)
 
     def after_fork(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
 
     def now(self) -> int:
         return time.time_ns() // 1000
@@ -41,7 +41,7 @@ class MemoryStore(Store):
     def insert(self, jobs: Sequence[Job]) -> str | None:
         with self._lock:
             for key in (jobs[0].idempotency_key, jobs[0].unique_key):
-                for holder in self._labelled.get(("key", key), ()):
+                for holder in self._index.get(("key", key), ()):
                     if holder != jobs[0].id:
                         return holder
             for job in jobs:
@@ -62,9 +62,9 @@ class MemoryStore(Store):
                 job = self._head(claim.queue)
                 if job is None or job.priority < claim.min_priority:
                     break
-                place = heapq.heappop(self._queues[claim.queue])
+                item = heapq.heappop(self._queues[claim.queue])
                 if job.name in claim.skip_names:
-                    skipped.append(place)
+                    skipped.append(item)
                     continue
                 self._remove(job.id)
                 job.state, job.owner, job.token = PROCESSING, claim.owner, claim.token
@@ -73,13 +73,13 @@ class MemoryStore(Store):
                 self._put(job)
                 claimed.append(job.copy())
                 size += job.characters
-            for place in skipped:
-                heapq.heappush(self._queues[claim.queue], place)
+            for item in skipped:
+                heapq.heappush(self._queues[claim.queue], item)
         return claimed
 
     def update(self, jobs: Sequence[Job]) -> set[str]:
         with self._lock:
-            lost = self._remove_unchanged(jobs)
+            lost = self.delete(jobs)
             for job in jobs:
                 if job.id not in lost:
                     stored = job.copy()
@@ -88,8 +88,14 @@ class MemoryStore(Store):
         return lost
 
     def delete(self, jobs: Sequence[Job]) -> set[str]:
+        lost = set()
         with self._lock:
-            return self._remove_unchanged(jobs)
+            for job in jobs:
+                if (stored := self._jobs.get(job.id)) and stored.version == job.version:
+                    self._remove(job.id)
+                else:
+                    lost.add(job.id)
+        return lost
 
     def get(self, ids: Collection[str]) -> list[Job]:
         with self._lock:
@@ -100,10 +106,6 @@ class MemoryStore(Store):
         key = attrgetter("run_at", "id") if query.order is Order.DUE else attrgetter("id")
         with self._lock:
             return [job.copy() for job in first(limit, self._matching(query), key=key)]
-
-    def sizes(self, ids: Collection[str]) -> dict[str, int]:
-        with self._lock:
-            return {job_id: self._jobs[job_id].characters for job_id in ids if job_id in self._jobs}
 
     def page(self, query: Query, limit: int, expected: int = 0) -> Page:
         return page_of(self.find(query, limit), limit)  # copies share their text, so they take little memory
@@ -138,64 +140,45 @@ class MemoryStore(Store):
         """There is nothing to close, and the jobs stay."""
 
     def _head(self, queue: str) -> Job | None:
-        places = self._queues[queue]
-        while places:
-            *_, job_id, version = places[0]
+        heap = self._queues[queue]
+        while heap:
+            *_, job_id, version = heap[0]
             if (job := self._jobs.get(job_id)) and job.version == version:
                 return job
-            heapq.heappop(places)
+            heapq.heappop(heap)
         del self._queues[queue]
         return None
 
     def _put(self, job: Job) -> None:
         self._jobs[job.id] = job
-        for label in _labels(job):
-            self._labelled.setdefault(label, set()).add(job.id)
+        for key in _index_keys(job):
+            self._index.setdefault(key, set()).add(job.id)
         if job.state == ENQUEUED:
             heapq.heappush(self._queues[job.queue], (*claim_order(job), job.version))
 
     def _remove(self, job_id: str) -> None:
-        for label in _labels(self._jobs.pop(job_id)):
-            self._labelled[label].remove(job_id)
-            if not self._labelled[label]:
-                del self._labelled[label]
-
-    def _remove_unchanged(self, jobs: Sequence[Job]) -> set[str]:
-        lost = set()
-        for job in jobs:
-            if (stored := self._jobs.get(job.id)) and stored.version == job.version:
-                self._remove(job.id)
-            else:
-                lost.add(job.id)
-        return lost
+        for key in _index_keys(self._jobs.pop(job_id)):
+            self._index[key].remove(job_id)
+            if not self._index[key]:
+                del self._index[key]
 
     def _matching(self, query: Query) -> Iterator[Job]:
-        ids = chain.from_iterable(self._labelled.get(label, ()) for label in _narrowest_labels(query))
+        keys: list[_IndexKey] = [("state", state) for state in query.every_state]
+        if (field := query.narrowest_field) == "batch_id":
+            keys = [(field, query.batch_id, state) for state in query.every_state]
+        elif field in ("key", "parent_id", "parked_on", "unsettled"):
+            keys = [(field, getattr(query, field))]
+        ids = chain.from_iterable(self._index.get(key, ()) for key in keys)
         return filter(query.matches, map(self._jobs.__getitem__, ids))
 
 
-def _labels(job: Job) -> list[_Label]:
-    labels: list[_Label] = [("state", job.state), *(("parent", parent) for parent in job.parent_ids)]
-    labels += [("key", key) for key in (job.unique_key, job.idempotency_key) if key]
+def _index_keys(job: Job) -> list[_IndexKey]:
+    keys: list[_IndexKey] = [("state", job.state), *(("parent_id", parent) for parent in job.parent_ids)]
+    keys += [("key", key) for key in (job.unique_key, job.idempotency_key) if key]
     if job.batch_id:
-        labels.append(("batch", job.batch_id, job.state))
+        keys.append(("batch_id", job.batch_id, job.state))
     if job.parked_on:
-        labels.append(("parked", job.parked_on))
+        keys.append(("parked_on", job.parked_on))
     if job.unsettled:
-        labels.append(("unsettled",))
-    return labels
-
-
-def _narrowest_labels(query: Query) -> Iterable[_Label]:
-    states = query.every_state
-    if query.key:
-        return [("key", query.key)]
-    if query.parent_id:
-        return [("parent", query.parent_id)]
-    if query.parked_on:
-        return [("parked", query.parked_on)]
-    if query.unsettled:
-        return [("unsettled",)]
-    if query.batch_id:
-        return [("batch", query.batch_id, state) for state in states]
-    return [("state", state) for state in states]
+        keys.append(("unsettled", True))
+    return keys

@@ -1,4 +1,4 @@
-"""Connections between two uses: how many stay open, and for how long they are trusted.
+"""The connection pool of the stores on servers.
 
 A driver's own pool costs as much as the round trip of a small write, and never shrinks.
 """
@@ -12,17 +12,17 @@ from typing import Generic, TypeVar
 
 from jobkit_core.concurrency.forks import notice_fork, reset_after_fork
 from jobkit_core.concurrency.threads import start_thread
-from jobkit_core.stores.retries import hurried
+from jobkit_core.stores.retries import checking_connection
 
 C = TypeVar("C")
 
 LONGEST_WAIT = 0.05
 SWEEP_EVERY = 4.0
-_TRUSTED_FOR = 1.0
+_TRUSTED_FOR = 1.0  # after that, a connection is checked before its next use
 _LIFETIME = 300.0  # then the host is looked up again, in case its name has moved and the old server still answers
 _MOST_IDLE = 8
-# The load is the callers' seconds in the pool, less this share of all time.
-_QUIET_SHARE = 0.25
+# The load is a leaky bucket, in seconds. Each caller fills it in real time, and it drains at this rate.
+_DRAIN_RATE = 0.25
 _QUIET_LOAD, _MOST_LOAD = 0.1, 1.0
 
 
@@ -34,7 +34,7 @@ class _Pooled(Generic[C]):
 
 
 class ConnectionPool(Generic[C]):
-    """While it is quiet, callers take turns on one connection. Under load, each gets its own at once.
+    """Under light load, callers take turns on one connection. Under heavy load, each gets its own at once.
 
     Nobody waits longer than `LONGEST_WAIT`, so a heartbeat always gets a connection. `check` raises if a connection is
     no longer of use.
@@ -46,17 +46,17 @@ class ConnectionPool(Generic[C]):
         self._close = close
         self._idle: list[_Pooled[C]] = []
         self._lent: dict[int, _Pooled[C]] = {}
-        self._of_parent: list[_Pooled[C]] = []
+        self._inherited: list[_Pooled[C]] = []
         self.after_fork()
         reset_after_fork(self)
 
     def after_fork(self) -> None:
-        self._of_parent += [*self._idle, *self._lent.values()]  # closing one would end the parent's session
+        self._inherited += [*self._idle, *self._lent.values()]  # closing one would end the parent's session
         self._idle, self._lent = [], {}
         self._lock = threading.Lock()
         self._returned = threading.Condition(self._lock)
         self._callers = 0
-        self._load = self._counted_at = 0.0
+        self._load = self._load_updated_at = 0.0
         self._is_sweeping = False
 
     @property
@@ -70,14 +70,14 @@ class ConnectionPool(Generic[C]):
     def take(self, *, wait: bool = True) -> C:
         try:
             with self._lock:
-                self._count(+1)
+                self._update_load(+1)
                 if wait and not self._idle and self.is_quiet:
                     self._returned.wait_for(lambda: self._idle or self._callers == 1, LONGEST_WAIT)
                 pooled = self._idle.pop() if self._idle else None
             pooled = self._usable(pooled)
         except BaseException:
             with self._lock:
-                self._count(-1)
+                self._update_load(-1)
             raise
         with self._lock:
             self._lent[id(pooled.connection)] = pooled
@@ -86,8 +86,8 @@ class ConnectionPool(Generic[C]):
     def put(self, connection: C, *, keep: bool = True) -> None:
         with self._lock:
             if not (pooled := self._lent.pop(id(connection), None)):
-                return  # it is the parent's
-            now = self._count(-1)
+                return  # it was taken before a fork
+            now = self._update_load(-1)
             if self._callers:
                 self._returned.notify()
             if keep and now < pooled.expires_at and len(self._idle) < _MOST_IDLE:
@@ -116,7 +116,7 @@ class ConnectionPool(Generic[C]):
         elif pooled:
             if now - pooled.checked_at > _TRUSTED_FOR:
                 try:
-                    with hurried():
+                    with checking_connection():
                         self._check(pooled.connection)
                 except BaseException:
                     self._close(pooled.connection)
@@ -126,24 +126,24 @@ class ConnectionPool(Generic[C]):
             return pooled
         return _Pooled(self._connect(), now, now + _LIFETIME)
 
-    def _count(self, change: int) -> float:
+    def _update_load(self, new_callers: int) -> float:
         now = time.monotonic()
-        load = self._load + (now - self._counted_at) * (self._callers - _QUIET_SHARE)
+        load = self._load + (now - self._load_updated_at) * (self._callers - _DRAIN_RATE)
         self._load = 0 if load < 0 else load if load < _MOST_LOAD else _MOST_LOAD
-        self._counted_at = now
-        self._callers += change
+        self._load_updated_at = now
+        self._callers += new_callers
         return now
 
     def _sweep(self) -> None:
-        """Ends when one connection is left, as a process that is yet to fork should have no thread."""
-        goes_on = True
-        while goes_on:
+        """Closes spare connections. It ends when one is left, as a process that may yet fork should have no thread."""
+        is_needed = True
+        while is_needed:
             time.sleep(SWEEP_EVERY)
             with self._lock:
-                now = self._count(0)
+                now = self._update_load(0)
                 spare = self._idle if self._lent else self._idle[:-1]
                 closing = [each for each in spare if self.is_quiet or now - each.checked_at > 2 * SWEEP_EVERY]
                 self._idle = [each for each in self._idle if each not in closing]
-                goes_on = self._is_sweeping = len(self._idle) + len(self._lent) > 1
+                is_needed = self._is_sweeping = len(self._idle) + len(self._lent) > 1
             for pooled in closing:
                 self._close(pooled.connection)

@@ -8,6 +8,16 @@ from operator import attrgetter
 from jobkit_core.model.job import ENQUEUED, FINISHED, UNFINISHED, Job
 
 EXACT_FIELDS = ("name", "queue", "tenant", "correlation_id", "batch_id", "owner", "parked_on")
+# The index that answers a condition on each of these fields, narrowest first. Redis and MongoDB store these names.
+INDEXES = {
+    "key": "key",
+    "parent_id": "parent",
+    "parked_on": "parked",
+    "unsettled": "unsettled",
+    "batch_id": "batch",
+    "correlation_id": "correlation",
+    "tenant": "tenant",
+}
 
 _exact, _UNSET = attrgetter(*EXACT_FIELDS), (None,) * len(EXACT_FIELDS)
 
@@ -51,6 +61,11 @@ class Query:
     def every_state(self) -> tuple[str, ...]:
         """Each state that a match may be in, once."""
         return tuple(dict.fromkeys(self.states or UNFINISHED + FINISHED))
+
+    @property
+    def narrowest_field(self) -> str | None:
+        """The field whose index a store should read."""
+        return next((field for field in INDEXES if getattr(self, field)), None)
 
     @property
     def needle(self) -> str:

@@ -1,4 +1,4 @@
-"""Repeats a store call through passing faults, for as long as `store_timeout` allows."""
+"""Retries a store call after transient faults, for as long as `store_timeout` allows."""
 
 import random
 import threading
@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from enum import Enum
 from typing import TypeVar
 
+from jobkit_core.concurrency.backoff import backoff
 from jobkit_core.model.errors import JobKitError, StoreUnavailable
 
 T = TypeVar("T")
@@ -15,26 +16,22 @@ T = TypeVar("T")
 _A_DAY = 24 * 3600.0
 _LONGEST_CHECK = 1.0
 _SHORTEST_TRY = 0.01
+_FIRST_BACKOFF = 0.002
 
 _checks = threading.local()
 
 
 class Fault(Enum):
-    """The value is the longest pause, in seconds, before the next try."""
+    """The value is the longest backoff, in seconds, before the next try."""
 
     BUSY = 0.002  # a lock or a deadlock: a long pause would lose every race for it
-    AWAY = 0.5
+    AWAY = 0.5  # the server is down, unreachable or read-only
     REFUSED = 0.0  # trying again would change nothing
 
 
-def time_for_a_check(remaining: float) -> float:
-    """A connection may be dead, and finding that out must leave time for another try."""
-    return min(remaining / 4, _LONGEST_CHECK)
-
-
 @contextmanager
-def hurried() -> Iterator[None]:
-    """Cuts what any `Retrier` allows this thread to `time_for_a_check`."""
+def checking_connection() -> Iterator[None]:
+    """Shortens `Retrier.remaining` on this thread, so that finding a connection dead leaves time for another try."""
     _checks.under_way = True
     try:
         yield
@@ -43,7 +40,7 @@ def hurried() -> Iterator[None]:
 
 
 class Retrier:
-    """`diagnose` sorts a driver's error and says what to do about it, or returns `None` for any other."""
+    """`diagnose` returns the kind of a driver's error and advice for the user, or `None` for any other error."""
 
     def __init__(self, store: str, timeout: float, diagnose: Callable[[Exception], tuple[Fault, str] | None]) -> None:
         self._store = store
@@ -55,14 +52,14 @@ class Retrier:
     def remaining(self) -> float:
         """How long this thread's current try may wait for any one reply."""
         remaining: float = getattr(self._thread, "remaining", self._timeout)
-        return time_for_a_check(remaining) if getattr(_checks, "under_way", False) else remaining
+        return min(remaining / 4, _LONGEST_CHECK) if getattr(_checks, "under_way", False) else remaining
 
     def spend(self, seconds: float) -> None:
-        """Takes a wait that was in vain off the rest of this try."""
+        """Deducts time that this try has lost, such as on a host that did not answer."""
         self._thread.remaining = max(self.remaining - seconds, _SHORTEST_TRY)
 
     @contextmanager
-    def unhurried(self) -> Iterator[None]:
+    def without_timeout(self) -> Iterator[None]:
         """For a migration, whose statements take as long as the data needs."""
         usual, self._thread.remaining = self.remaining, _A_DAY
         try:
@@ -72,7 +69,7 @@ class Retrier:
 
     def run(self, call: Callable[[], T]) -> T:
         deadline = time.monotonic() + self._timeout
-        pause, advice = 0.001, ""
+        failures, advice = 0, ""
         self._thread.remaining = self._timeout
         while True:
             try:
@@ -82,11 +79,11 @@ class Retrier:
             except Exception as error:
                 if not (diagnosis := self._diagnose(error)):
                     raise
-            fault = diagnosis[0]
-            # A try with little time left may only have run out of it, which would hide the cause.
+            fault, failures = diagnosis[0], failures + 1
+            # A late try may fail only for lack of time. Its message must not replace the one that names the cause.
             if fault is Fault.REFUSED or not advice or self.remaining > self._timeout / 2:
                 advice = diagnosis[1]
-            pause = min(pause * 2, fault.value)
+            pause = backoff(failures, _FIRST_BACKOFF, fault.value)
             remaining = deadline - time.monotonic() - pause
             if fault is Fault.REFUSED or remaining <= _SHORTEST_TRY:
                 waited = "" if fault is Fault.REFUSED else f" after {self._timeout:g} s"

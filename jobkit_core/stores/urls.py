@@ -32,7 +32,7 @@ _KINDS = {
     **dict.fromkeys(("redis", "rediss", "valkey", "valkeys"), _REDIS),
     "mongodb": _Kind("mongo.store", "MongoStore", "mongo", ("pymongo",)),
 }
-_WIPE_THEIR_DISKS = {
+_EPHEMERAL_PLATFORMS = {
     "DYNO": "Heroku",
     **dict.fromkeys(("K_SERVICE", "CLOUD_RUN_JOB", "CLOUD_RUN_WORKER_POOL"), "Cloud Run"),
     "AWS_LAMBDA_FUNCTION_NAME": "AWS Lambda",
@@ -42,7 +42,7 @@ _SCHEMES = (
     "as in sqlite:///jobs.db or postgresql://user:password@host/database."
 )
 SENTINEL_URL = "redis+sentinel://:password@host1:26379,host2:26379/mymaster/0"
-_SPELLED_OTHERWISE = {
+_MISSPELLED_SCHEMES = {
     "sentinel": SENTINEL_URL,
     "sqlite3": "sqlite:///jobs.db",
     "mysql2": "mysql://user:password@host/database",
@@ -71,7 +71,7 @@ def store_for(settings: Settings, folder: Path) -> Store:
 
 
 def _check_disk_lasts() -> None:
-    for variable, platform in _WIPE_THEIR_DISKS.items():
+    for variable, platform in _EPHEMERAL_PLATFORMS.items():
         if os.environ.get(variable):
             raise ConfigurationError(
                 f"{platform} wipes its disk at each restart, and would lose the jobs in the default SQLite file. "
@@ -80,7 +80,7 @@ def _check_disk_lasts() -> None:
 
 
 def _scheme(url: str) -> str:
-    """Errors never show the text, as it may hold a password."""
+    """Errors never show the URL, as it may hold a password."""
     if not (spelled := re.fullmatch(r"([a-z][a-z0-9]*)(?:\+\w+)?://.*", url, re.IGNORECASE | re.DOTALL)):
         raise ConfigurationError(f"The setting url is not a URL. {_SCHEMES}")
     if re.search(r"\s#[^@/]*$", url):
@@ -93,7 +93,7 @@ def _kind(scheme: str) -> _Kind:
         return _KINDS[scheme]
     if importlib.metadata.entry_points(group="sqlalchemy.dialects", name=scheme):
         return _PORTABLE
-    fix = f"Write it as {_SPELLED_OTHERWISE[scheme]}." if scheme in _SPELLED_OTHERWISE else _SCHEMES
+    fix = f"Write it as {_MISSPELLED_SCHEMES[scheme]}." if scheme in _MISSPELLED_SCHEMES else _SCHEMES
     raise ConfigurationError(f"The setting url has the unknown scheme {scheme!r}. {fix}")
 
 
@@ -120,12 +120,12 @@ def unreadable_url(hint: str = "") -> ConfigurationError:
 
 
 def without_secrets(url: str) -> str:
-    """Options go too, as one may be a password."""
+    """The URL without its password, and without its options, as one of those may be a password."""
     scheme, _, rest = url.partition("://")
-    credentials, at, place = rest.rpartition("@")
+    credentials, at, address = rest.rpartition("@")
     if "=" in credentials.partition("?")[2]:  # that @ is in an option
-        credentials, at, place = rest.partition("?")[0].rpartition("@")
+        credentials, at, address = rest.partition("?")[0].rpartition("@")
     user, colon, _ = credentials.partition(":")
     if at and not colon and scheme.lower().startswith(("redis", "valkey")):  # to redis-cli, that is the password
         user = "***"
-    return f"{scheme.lower()}://{user}{':***' if colon else ''}{at}{place.partition('?')[0]}"
+    return f"{scheme.lower()}://{user}{':***' if colon else ''}{at}{address.partition('?')[0]}"

@@ -119,7 +119,7 @@ def test_it_waits_for_a_primary_that_steps_down(make_kit, mongo_set):
     ("bound", "advice"),
     [
         ("pymongo.common.MIN_SUPPORTED_WIRE_VERSION", "requires at least.*Upgrade"),
-        ("jobkit_core.stores.mongo.connection.OLDEST_WIRE_VERSION", "needs MongoDB 4.4"),
+        ("jobkit_core.stores.mongo.store.OLDEST_WIRE_VERSION", "needs MongoDB 4.4"),
     ],
 )
 def test_a_server_that_is_too_old_is_named_at_once(make_kit, monkeypatch, bound, advice):
@@ -162,16 +162,16 @@ def test_a_refusal_says_what_is_wrong_and_read_write_is_enough(make_kit):
             client.admin.command("createUser", "root", pwd="root", roles=["root"])
         with MongoClient(f"mongodb://root:root@{server.address}") as client:
             client.admin.command("createUser", "me", pwd="hunter2", roles=[{"role": "readWrite", "db": "app"}])
-        place = f"{server.address}/{{}}?authSource=admin"
+        target = f"{server.address}/{{}}?authSource=admin"
         for login, database, advice in (
             ("me:hunter2-wrong@", "app", "user, password"),
             ("", "app", "requires authentication"),
             ("me:hunter2@", "other", "not authorized on other.*readWrite"),
         ):
             with pytest.raises(StoreUnavailable, match=advice) as caught:
-                make_kit(url=f"mongodb://{login}{place.format(database)}", store_timeout=600).jobs.enqueue(Task())
+                make_kit(url=f"mongodb://{login}{target.format(database)}", store_timeout=600).jobs.enqueue(Task())
             assert "hunter2" not in str(caught.value)
-        kit = make_kit(url=f"mongodb://me:hunter2@{place.format('app')}", store_timeout=100)
+        kit = make_kit(url=f"mongodb://me:hunter2@{target.format('app')}", store_timeout=100)
         kit.jobs.enqueue(Task())
         assert kit.drain() == 1
         kit.close()

@@ -1,12 +1,15 @@
 """Jobs and queries as BSON. A field that is `None` is left out, which keeps it out of the partial indexes."""
 
 import re
+from typing import Any
 
 from bson import Int64
 
 from jobkit_core.model.job import ENQUEUED, FIELDS, SCHEDULED, UPDATE_FIELDS, Job, all_values, update_values
-from jobkit_core.stores.mongo.connection import Document
-from jobkit_core.stores.query import EXACT_FIELDS, Order, Query
+from jobkit_core.stores.contract import Entry
+from jobkit_core.stores.query import EXACT_FIELDS, INDEXES, Order, Query
+
+Document = dict[str, Any]
 
 _NAMES = ("_id", *FIELDS[1:])
 
@@ -21,6 +24,11 @@ def to_document(job: Job) -> Document:
 def to_job(document: Document) -> Job:
     values = [int(value) if type(value := document.get(name)) is Int64 else value for name in _NAMES]
     return Job(*values)  # type: ignore[arg-type]
+
+
+def to_entry(document: Document) -> Entry:
+    due_at = document["due_at"] and int(document["due_at"])
+    return Entry(document["kind"], document["key"], document["value"], due_at, int(document["version"]))
 
 
 def changes(job: Job) -> Document:
@@ -58,19 +66,9 @@ def conditions(query: Query) -> Document:
 
 
 def index_for(query: Query) -> str | None:
-    """Named outright, as a plan that was cached while the collection was empty could scan it whole."""
-    if query.key:
-        return None
-    for given, index in (
-        (query.parent_id, "parent"),
-        (query.parked_on, "parked"),
-        (query.unsettled, "unsettled"),
-        (query.batch_id, "batch"),
-        (query.correlation_id, "correlation"),
-        (query.tenant, "tenant"),
-        (query.queue and query.states == (ENQUEUED,) and not (query.before or query.after), "ready"),
-        (query.order is Order.DUE and query.states == (SCHEDULED,), "due"),
-    ):
-        if given:
-            return index
-    return "state"
+    """The hint for a query. Without one, a plan that was cached while the collection was empty could scan it whole."""
+    if field := query.narrowest_field:
+        return None if field == "key" else INDEXES[field]  # a key may be in either of two indexes
+    if query.queue and query.states == (ENQUEUED,) and not (query.before or query.after):
+        return "ready"
+    return "due" if query.order is Order.DUE and query.states == (SCHEDULED,) else "state"

@@ -9,7 +9,7 @@ from pymongo.database import Database
 
 from jobkit_core.model.job import ENQUEUED, SCHEDULED
 from jobkit_core.stores.formats import leased_lock
-from jobkit_core.stores.mongo.connection import Document
+from jobkit_core.stores.mongo.documents import Document
 from jobkit_core.stores.retries import Retrier
 
 

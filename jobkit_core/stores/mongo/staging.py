@@ -1,8 +1,8 @@
 """Inserts many jobs, all or none, without a transaction, since a standalone server has none.
 
-All but the first are stored `staged`, which no query sees. The first job's own insert is the commit: it takes
-the key, and carries the mark `reveals`. Whoever finds that mark reveals the rest, and every read looks for it
-first. So a reader that has seen one of the jobs sees them all, and a crash leaves nothing half done.
+All but the first job are stored in the state `staged`, which no query sees. Inserting the first job is the commit: it
+takes any key, and carries the flag `reveals`. Every read first looks for that flag, and gives the staged jobs their
+real state. So a reader that has seen one of the jobs sees them all, and a crash leaves nothing half done.
 """
 
 from collections.abc import Sequence
@@ -12,8 +12,7 @@ from pymongo.collection import Collection
 
 from jobkit_core.model.job import Job
 from jobkit_core.model.times import SECOND
-from jobkit_core.stores.mongo.connection import Document
-from jobkit_core.stores.mongo.documents import to_document
+from jobkit_core.stores.mongo.documents import Document, to_document
 
 STAGED = "staged"
 _DUPLICATE = 11000
@@ -41,8 +40,8 @@ def insert(collection: Collection[Document], jobs: Sequence[Job], now: int) -> s
 
 
 def finish_reveals(collection: Collection[Document]) -> None:
-    if marked := [each["_id"] for each in collection.find({"reveals": True}, ["_id"], hint="reveals")]:
-        _reveal(collection, marked)
+    if flagged := [each["_id"] for each in collection.find({"reveals": True}, ["_id"], hint="reveals")]:
+        _reveal(collection, flagged)
 
 
 def discard_abandoned(collection: Collection[Document], now: int) -> None:
@@ -64,10 +63,10 @@ def insert_new(collection: Collection[Document], documents: list[Document]) -> l
     return []
 
 
-def _commit(collection: Collection[Document], job: Job, mark: Document) -> str | None:
+def _commit(collection: Collection[Document], job: Job, flag: Document) -> str | None:
     keys = [{field: key} for field in ("unique_key", "idempotency_key") if (key := getattr(job, field))]
-    while insert_new(collection, [{**to_document(job), **mark}]):  # a holder may let go between the steps
-        if collection.update_one({"_id": job.id}, [*_REVEAL, *([{"$set": mark}] if mark else [])]).matched_count:
+    while insert_new(collection, [{**to_document(job), **flag}]):  # the key may be freed between the steps
+        if collection.update_one({"_id": job.id}, [*_REVEAL, *([{"$set": flag}] if flag else [])]).matched_count:
             break
         if keys and (holder := collection.find_one({"$or": keys}, ["_id"])):
             return str(holder["_id"])

@@ -1,4 +1,4 @@
-"""A standalone server or a replica set. A batch takes the same few round trips whatever its size."""
+"""The store on MongoDB, standalone or replica set. A batch takes the same few round trips whatever its size."""
 
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
@@ -12,6 +12,7 @@ import pymongo
 from pymongo import CursorType, DeleteOne, UpdateOne, WriteConcern, errors
 from pymongo.collection import Collection as Documents
 
+from jobkit_core.model.errors import ConfigurationError
 from jobkit_core.model.ids import new_token
 from jobkit_core.model.job import ENQUEUED, PROCESSING, Job
 from jobkit_core.model.times import SECOND
@@ -20,16 +21,16 @@ from jobkit_core.stores.contract import PAUSED_QUEUE, Claim, Entry, Head, claim_
 from jobkit_core.stores.durable import DurableStore
 from jobkit_core.stores.formats import prepare
 from jobkit_core.stores.mongo import staging
-from jobkit_core.stores.mongo.connection import Document, MongoConnection, check_server, diagnose, unlogged
-from jobkit_core.stores.mongo.documents import changes, conditions, index_for, to_job
+from jobkit_core.stores.mongo.connection import MongoConnection, diagnose
+from jobkit_core.stores.mongo.documents import Document, changes, conditions, index_for, to_entry, to_job
 from jobkit_core.stores.mongo.layout import MongoLayout
 from jobkit_core.stores.query import Order, Query
-from jobkit_core.stores.retries import Fault
 from jobkit_core.stores.urls import without_secrets
 
 T = TypeVar("T")
 
-_WHOLE = 2**31 - 1  # as a cursor's batch size: its first reply would otherwise stop at 101 documents
+OLDEST_WIRE_VERSION = 9
+_ALL = 2**31 - 1  # as a cursor's batch size: its first reply would otherwise stop at 101 documents
 _SIZE = {"size": {"$bsonSize": "$$ROOT"}}
 _LISTEN_MILLISECONDS = 250
 _REMEMBERED_WRITERS = 8
@@ -42,24 +43,26 @@ _BECAME_DUE: list[Document] = [
 
 
 class MongoStore(DurableStore):
+    _diagnose = staticmethod(diagnose)
+
     def __init__(self, settings: Settings, folder: Path) -> None:
-        self._connection = MongoConnection(settings.url, settings.store_timeout)
         super().__init__(settings, without_secrets(settings.url))
+        self._connection = MongoConnection(settings, self._retrier)
         self._has_change_streams = False
 
     def insert(self, jobs: Sequence[Job]) -> str | None:
         now = self.now()
-        return self._write_and_announce(lambda layout: staging.insert(layout.jobs, jobs, now), jobs)
+        return self._write_and_notify(lambda layout: staging.insert(layout.jobs, jobs, now), jobs)
 
     def heads(self) -> list[Head]:
-        # Sorted as the index is, a group's first document is found without walking the group.
+        # The sort matches the index, so the server finds each queue's first job without scanning the queue.
         firsts = {"_id": "$queue", "priority": {"$first": "$priority"}, "run_at": {"$first": "$run_at"}}
         pipeline: list[Document] = [
             {"$match": {"state": ENQUEUED}},
             {"$sort": {"state": 1, "queue": 1, "priority": -1, "run_at": 1}},
             {"$group": firsts},
         ]
-        found = self._ask(lambda layout: list(layout.jobs.aggregate(pipeline, hint="ready", batchSize=_WHOLE)))
+        found = self._run(lambda layout: list(layout.jobs.aggregate(pipeline, hint="ready", batchSize=_ALL)))
         paused = {entry.key for entry in self.read(PAUSED_QUEUE)} if found else ()
         return [Head(each["_id"], each["priority"], int(each["run_at"])) for each in found if each["_id"] not in paused]
 
@@ -70,36 +73,34 @@ class MongoStore(DurableStore):
         stamp = {"state": PROCESSING, "owner": claim.owner, "token": claim.token, "started_at": claim.now}
 
         def take(layout: MongoLayout) -> list[Job]:
-            first: Document = {"sort": _CLAIM_ORDER, "limit": claim.limit, "hint": "ready", "batch_size": _WHOLE}
+            first: Document = {"sort": _CLAIM_ORDER, "limit": claim.limit, "hint": "ready", "batch_size": _ALL}
             while sized := list(layout.jobs.find(due, _SIZE, **first)):
                 ids = [each["_id"] for each in first_page(sized, itemgetter("size"))[0]]
                 chosen, change = {"_id": {"$in": ids}}, {"$set": stamp, "$inc": {"version": 1}}
                 if layout.jobs.update_many({**chosen, "state": ENQUEUED}, change, hint="_id_").matched_count:
-                    return list(map(to_job, layout.jobs.find({**chosen, **stamp}, hint="_id_", batch_size=_WHOLE)))
+                    return list(map(to_job, layout.jobs.find({**chosen, **stamp}, hint="_id_", batch_size=_ALL)))
             return []
 
-        return sorted(self._ask(take), key=claim_order)
+        return sorted(self._run(take), key=claim_order)
 
     def update(self, jobs: Sequence[Job]) -> set[str]:
         writes = {job.id: ({"_id": job.id, "version": job.version}, changes(job)) for job in jobs}
-        return self._write_and_announce(lambda layout: _write_unchanged(layout.jobs, "_id", writes), jobs)
+        return self._write_and_notify(lambda layout: _write_unchanged(layout.jobs, "_id", writes), jobs)
 
     def delete(self, jobs: Sequence[Job]) -> set[str]:
         def delete(layout: MongoLayout) -> set[str]:
             def versions() -> dict[str, int]:
-                found = layout.jobs.find({"_id": {"$in": [job.id for job in jobs]}}, ["version"], batch_size=_WHOLE)
+                found = layout.jobs.find({"_id": {"$in": [job.id for job in jobs]}}, ["version"], batch_size=_ALL)
                 return {each["_id"]: each["version"] for each in found}
 
             before = versions()
-            doomed = [
-                DeleteOne({"_id": job.id, "version": job.version}) for job in jobs if before.get(job.id) == job.version
-            ]
             lost = {job.id for job in jobs if before.get(job.id) != job.version}
-            if doomed and layout.jobs.bulk_write(doomed, ordered=False).deleted_count < len(doomed):
+            deletes = [DeleteOne({"_id": job.id, "version": job.version}) for job in jobs if job.id not in lost]
+            if deletes and layout.jobs.bulk_write(deletes, ordered=False).deleted_count < len(deletes):
                 lost.update(versions())
             return lost
 
-        return self._ask_revealed(delete)
+        return self._run(delete, reveal=True)
 
     def get(self, ids: Collection[str]) -> list[Job]:
         return list(map(to_job, self._by_ids(ids)))
@@ -114,12 +115,10 @@ class MongoStore(DurableStore):
         return [(each["_id"], each["size"]) for each in self._matching(query, limit, _SIZE)]
 
     def count(self, query: Query, cap: int | None = None) -> int:
+        if cap == 0:
+            return 0
         options: Document = {name: value for name, value in (("limit", cap), ("hint", index_for(query))) if value}
-        return (
-            0
-            if cap == 0
-            else self._ask_revealed(lambda layout: layout.jobs.count_documents(conditions(query), **options))
-        )
+        return self._run(lambda layout: layout.jobs.count_documents(conditions(query), **options), reveal=True)
 
     def read(self, kind: str, keys: Collection[str] | None = None) -> list[Entry]:
         return self._entries({"kind": kind} if keys is None else {"kind": kind, "key": {"$in": list(keys)}}, hint="key")
@@ -141,14 +140,14 @@ class MongoStore(DurableStore):
             refused = staging.insert_new(layout.entries, [stored(entry) | values(entry) for entry in new])
             writes = {entry.key: (stored(entry), {"$set": values(entry)}) for entry in kept if entry.version}
             lost = {new[position].key for position in refused} | _write_unchanged(layout.entries, "key", writes)
-            # One at a time, as only a count comes back. Few entries are ever deleted together.
+            # One at a time, as a bulk delete does not say which matched. Few entries are ever deleted together.
             dropped = (entry for entry in entries if entry.value is None)
             return lost | {entry.key for entry in dropped if not layout.entries.delete_one(stored(entry)).deleted_count}
 
-        return self._ask(swap)
+        return self._run(swap)
 
     def listen(self, wake: Callable[[], None], stop: Event) -> None:
-        layout = self._ask(lambda layout: layout)
+        layout = self._run(lambda layout: layout)
         with suppress(errors.ConnectionFailure, errors.InvalidOperation):
             if self._has_change_streams:
                 with layout.jobs.watch(_BECAME_DUE, max_await_time_ms=_LISTEN_MILLISECONDS) as stream:
@@ -158,7 +157,7 @@ class MongoStore(DurableStore):
                             wake()
                 return
             tail = layout.wakeups.find(cursor_type=CursorType.TAILABLE_AWAIT).max_await_time_ms(_LISTEN_MILLISECONDS)
-            with tail, suppress(errors.OperationFailure):  # writers have lapped the cursor
+            with tail, suppress(errors.OperationFailure):  # the capped collection has overwritten the cursor's position
                 while tail.alive and not stop.is_set():
                     if next(tail, None):
                         wake()
@@ -166,67 +165,54 @@ class MongoStore(DurableStore):
     def close(self) -> None:
         self._connection.close()
 
-    def _diagnose(self, error: Exception) -> tuple[Fault, str] | None:
-        return diagnose(error)
-
     def _open(self, settings: Settings) -> str:
+        layout = self._connection.layout
         with pymongo.timeout(self._retrier.remaining):
-            hello = self._connection.database.command("hello")
-        check_server(hello)
+            hello = layout.database.command("hello")
+        if hello["maxWireVersion"] < OLDEST_WIRE_VERSION:  # older releases of PyMongo would accept it
+            raise ConfigurationError("JobKit needs MongoDB 4.4 or later, and the server is older.")
         self._has_change_streams = "setName" in hello or hello.get("msg") == "isdbgrid"
-        done = prepare(layout := self._layout(), settings, self._retrier)
+        done = prepare(layout, settings, self._retrier)
         with pymongo.timeout(self._retrier.remaining):
             staging.discard_abandoned(layout.jobs, _time_of(hello))
         return done
 
     def _read_clock(self) -> int:
-        return _time_of(self._ask(lambda layout: layout.database.command("hello")))
+        return _time_of(self._run(lambda layout: layout.database.command("hello")))
 
-    def _layout(self) -> MongoLayout:
-        return MongoLayout(self._connection.database, self._settings.namespace, self._retrier)
+    def _run(self, work: Callable[[MongoLayout], T], *, reveal: bool = False) -> T:
+        """With `reveal`, it first finishes the inserts that have committed: see staging.py."""
 
-    def _ask(self, work: Callable[[MongoLayout], T]) -> T:
-        def in_time() -> T:
-            with self._connection.turn(), pymongo.timeout(self._retrier.remaining), unlogged():
-                return work(self._layout())
+        def try_once() -> T:
+            with self._connection.in_use() as layout:
+                if reveal:
+                    staging.finish_reveals(layout.jobs)
+                return work(layout)
 
-        return self._call(in_time)
+        return self._call(try_once)
 
-    def _ask_revealed(self, work: Callable[[MongoLayout], T]) -> T:
-        def revealed(layout: MongoLayout) -> T:
-            staging.finish_reveals(layout.jobs)
-            return work(layout)
-
-        return self._ask(revealed)
-
-    def _write_and_announce(self, work: Callable[[MongoLayout], T], jobs: Sequence[Job]) -> T:
+    def _write_and_notify(self, work: Callable[[MongoLayout], T], jobs: Sequence[Job]) -> T:
         def write(layout: MongoLayout) -> T:
             answer = work(layout)
             if self._settings.notify and not self._has_change_streams and any(job.state == ENQUEUED for job in jobs):
                 layout.wakeups.with_options(write_concern=WriteConcern(1, j=False)).insert_one({})
             return answer
 
-        return self._ask(write)
+        return self._run(write)
 
     def _by_ids(self, ids: Collection[str], fields: Document | None = None) -> list[Document]:
         wanted = {"_id": {"$in": list(ids)}, "state": {"$ne": staging.STAGED}}
         return self._jobs(wanted, fields, hint="_id_") if ids else []
 
     def _matching(self, query: Query, limit: int, fields: Document | None = None) -> list[Document]:
-        options = {"sort": _SORTS[query.order], "limit": min(limit, _WHOLE), "hint": index_for(query)}
+        options = {"sort": _SORTS[query.order], "limit": min(limit, _ALL), "hint": index_for(query)}
         return self._jobs(conditions(query), fields, **options) if limit else []
 
     def _jobs(self, wanted: Document, fields: Document | None, **options: Any) -> list[Document]:
-        return self._ask_revealed(lambda layout: list(layout.jobs.find(wanted, fields, batch_size=_WHOLE, **options)))
+        return self._run(lambda layout: list(layout.jobs.find(wanted, fields, batch_size=_ALL, **options)), reveal=True)
 
     def _entries(self, wanted: Document, **options: Any) -> list[Entry]:
-        found = self._ask(lambda layout: list(layout.entries.find(wanted, batch_size=_WHOLE, **options)))
-        return [
-            Entry(
-                each["kind"], each["key"], each["value"], each["due_at"] and int(each["due_at"]), int(each["version"])
-            )
-            for each in found
-        ]
+        return self._run(lambda layout: list(map(to_entry, layout.entries.find(wanted, batch_size=_ALL, **options))))
 
 
 def _write_unchanged(
@@ -239,9 +225,9 @@ def _write_unchanged(
     matched = collection.bulk_write(updates, ordered=False).matched_count if updates else 0
     if matched in (0, len(writes)):
         return set() if matched else set(writes)
-    places = [{name: value for name, value in each.items() if name != "version"} for each, _ in writes.values()]
-    ours = {name: {"$in": list({place[name] for place in places})} for name in places[0]}
-    return set(writes) - {each[key] for each in collection.find({**ours, "writers": writer}, [key], batch_size=_WHOLE)}
+    identities = [{name: value for name, value in each.items() if name != "version"} for each, _ in writes.values()]
+    ours = {name: {"$in": list({each[name] for each in identities})} for name in identities[0]}
+    return set(writes) - {each[key] for each in collection.find({**ours, "writers": writer}, [key], batch_size=_ALL)}
 
 
 def _time_of(hello: Document) -> int:

@@ -1,10 +1,10 @@
 from dataclasses import replace
 
 import pytest
-import redis
 
 from jobkit_core import ConfigurationError, JobKit, StoreUnavailable
 from jobkit_core.stores import formats
+from jobkit_core.stores.redis.connection import RedisConnection
 from jobkit_core.stores.suite import sample_job
 from tests.support.certificates import self_signed
 from tests.support.kits import PATIENCE, Task, eventually, handler_for
@@ -50,8 +50,8 @@ def test_a_server_that_may_evict_jobs_is_refused(server, kit_on):
 
 
 def test_redis_6_0_is_accepted_and_only_its_backup_is_refused(kit_on, monkeypatch):
-    info = redis.Redis.info
-    monkeypatch.setattr(redis.Redis, "info", lambda *given: info(*given) | {"redis_version": "6.0.14"})
+    info = RedisConnection.info
+    monkeypatch.setattr(RedisConnection, "info", lambda *given: info(*given) | {"redis_version": "6.0.14"})
     with running(RedisServer("--rename-command", "COPY", "")) as server:
         kit = kit_on(server.url())
         kit.jobs.enqueue(Task())
@@ -164,7 +164,7 @@ def test_it_follows_an_address_that_moves_to_the_new_primary(server, kit_on, is_
     with running(RedisServer()) as successor, Proxy(server.port) as address:
         kit = kit_on(address.route(server.url()))
         if is_first_start:
-            kit.runtime.store._connection.client.ping()
+            kit.runtime.store._connection.execute("PING")
         else:
             kit.jobs.enqueue(Task())
         address._target = ("127.0.0.1", successor.port)

@@ -1,102 +1,128 @@
-"""Reaching a Redis server, what its errors mean, and whether it is fit to hold jobs."""
+"""Sends commands and scripts to a Redis server, or to the primary that Sentinel names."""
 
-import logging
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from hashlib import sha1
+from importlib.resources import files
 from typing import Any
 
+import hiredis
 import redis
-from redis import exceptions
-from redis.sentinel import MasterNotFoundError
 
-from jobkit_core.model.errors import ConfigurationError
-from jobkit_core.stores import advice
-from jobkit_core.stores.redis.pools import NO_CLUSTER, disconnect, pool_for
-from jobkit_core.stores.retries import Fault
-from jobkit_core.stores.urls import SENTINEL_URL
+from jobkit_core.settings import Settings
+from jobkit_core.stores.pool import ConnectionPool
+from jobkit_core.stores.redis.urls import read_url
+from jobkit_core.stores.retries import Retrier
 
-log = logging.getLogger("jobkit")
-
-_OLDEST = (6, 0)
-# By the server's error code, which Redis 6 puts in the middle of a script's error.
-_ADVICE = {
-    "NOPERM": (Fault.REFUSED, advice.GRANT),
-    "OOM": (Fault.REFUSED, "Raise maxmemory, or lower keep_succeeded."),
-    "MISCONF": (Fault.REFUSED, advice.CHECK_DISK),
-    "BUSY": (Fault.AWAY, "Look for a long script."),
-    "NOREPLICAS": (Fault.AWAY, "Check the server's replicas, and its min-replicas-to-write."),
-    **dict.fromkeys(("READONLY", "MASTERDOWN"), (Fault.AWAY, advice.USE_PRIMARY)),
-}
-# For these the driver takes the code out of the message.
-_CODE_OF_CLASS = {
-    exceptions.NoPermissionError: "NOPERM",
-    exceptions.OutOfMemoryError: "OOM",
-    exceptions.ReadOnlyError: "READONLY",
-    exceptions.MasterDownError: "MASTERDOWN",
-}
+pack_command: Any = hiredis.pack_command  # its stub allows only one part
 
 
-class RedisConnection:
-    """A client, and the names that one namespace has on its server."""
+class Script:
+    """Lua files, joined. Redis runs a script's every line at each call, so entries have a small one of their own."""
 
-    def __init__(self, url: str, namespace: str, timeout: float) -> None:
-        self._pool = pool_for(url, timeout)
-        self.client: Any = redis.Redis(connection_pool=self._pool)
-        self.prefix = key_prefix(namespace)
-        database = self._pool.connection_kwargs.get("db", 0)
-        self.channel = f"{self.prefix}wake:{database}"  # channels are shared by all databases
+    def __init__(self, *parts: str, prelude: bytes = b"") -> None:
+        texts = [files(__package__).joinpath(f"{part}.lua").read_bytes() for part in ("shared", *parts)]
+        self.text = b"\n".join((*texts, prelude, b"return operations[ARGV[1]](unpack(ARGV, 2))"))
+        self.sha = sha1(self.text, usedforsecurity=False).hexdigest()
 
-    @contextmanager
-    def briefly(self) -> Iterator[Any]:
-        """The client, for a rare task. It leaves no connection behind, also not to a primary that was demoted."""
-        try:
-            yield self.client
-        finally:
-            self._pool.disconnect(inuse_connections=False)
 
-    def close(self) -> None:
-        disconnect(self._pool)
+# An insert leaves the inbox alone, because a full server refuses only a script's first write.
+JOBS = Script("writes", "reads", prelude=b"if ARGV[1] ~= 'insert' then operations.empty_inbox() end")
+ENTRIES = Script("entries")
 
 
 def key_prefix(namespace: str) -> str:
     return f"{{{namespace}}}:"  # the braces are a hash tag
 
 
-def check_server(info: Mapping[str, Any]) -> None:
-    if tuple(map(int, str(info["redis_version"]).split(".")[:2])) < _OLDEST:
-        raise ConfigurationError(f"JobKit needs Redis 6.0 or later, and the server is {info['redis_version']}.")
-    if info.get("cluster_enabled"):
-        raise ConfigurationError(NO_CLUSTER)
-    if "sentinel_masters" in info:
-        raise ConfigurationError(f"The setting url leads to a Sentinel. Write it as {SENTINEL_URL}.")
-    if str(policy := info.get("maxmemory_policy")).startswith("allkeys"):
-        raise ConfigurationError(
-            f"The Redis server has maxmemory-policy {policy}, so it may evict jobs. "
-            "Set maxmemory-policy to noeviction, or give JobKit a server that is not a cache."
-        )
-    # A server that is still loading its AOF reports it as off.
-    if info.get("aof_enabled") == 0 and not (info.get("connected_slaves") or info.get("loading")):
-        log.warning("Redis has no AOF and no replica, so a crash loses jobs. Set appendonly to yes")
+class RedisConnection:
+    """Uses redis-py's connections directly, because its client and pool would take a third of an insert's time."""
 
+    def __init__(self, settings: Settings, retrier: Retrier) -> None:
+        self._timeout, self._retrier = settings.store_timeout, retrier
+        self._new_connection, database, self._sentinels = read_url(settings.url, self._timeout)
+        self._pool: ConnectionPool[Any] = ConnectionPool(self._connect, self._check, lambda each: each.disconnect())
+        self.prefix = key_prefix(settings.namespace)
+        self._jobs, self._inbox = f"{self.prefix}jobs", f"{self.prefix}inbox"
+        self.channel = f"{self.prefix}wake:{database}"  # channels are shared by all databases
+        self._wake = pack_command(("PUBLISH", self.channel, "")) if settings.notify else b""
+        self._expects_empty_inbox = True
 
-def diagnose(error: Exception) -> tuple[Fault, str] | None:
-    if not isinstance(error, redis.RedisError):
-        return None
-    said = str(error).partition(" script: ")[0].rstrip(".")
-    if isinstance(error, exceptions.AuthenticationError):
-        return Fault.REFUSED, f"{said}. {advice.CHECK_LOGIN}"
-    if isinstance(error, MasterNotFoundError):
-        return Fault.AWAY, f"{said}. Check the sentinels, the service's name, and any ?sentinel_password= in url."
-    if known := _ADVICE.get("NOPERM" if "ACL" in said or "can't run this command" in said else _code(error)):
-        return known[0], f"{said}. {known[1]}"
-    if "DB index" in said:
-        return Fault.REFUSED, f"{said}. Check the database number in url."
-    if "certificate" in said.lower():
-        return Fault.REFUSED, f"{said}. {advice.trust_authority('ssl_ca_certs')}"
-    if isinstance(error, redis.ConnectionError | redis.TimeoutError):
-        return Fault.AWAY, f"{said}. {advice.CHECK_SERVER}"
-    return Fault.REFUSED, f"{said}."
+    def execute(self, *command: object) -> Any:
+        return self._send(pack_command(command))
 
+    def pipeline(self, commands: Sequence[tuple[object, ...]]) -> None:
+        self._send(b"".join(map(pack_command, commands)), replies=len(commands))
 
-def _code(error: redis.RedisError) -> str:
-    return next((code for code in _ADVICE if f" -{code} " in f" -{error}"), _CODE_OF_CLASS.get(type(error), ""))
+    def run(self, script: Script, arguments: tuple[Any, ...]) -> Any:
+        try:
+            return self._send(pack_command(("EVALSHA", script.sha, 1, self._jobs, *arguments)))
+        except redis.exceptions.NoScriptError:
+            return self.execute("EVAL", script.text, 1, self._jobs, *arguments)
+
+    def info(self) -> dict[str, str]:
+        return dict(re.findall(r"^(\w+):(\S*)", self.execute("INFO").decode(errors="replace"), re.MULTILINE))
+
+    def append_to_inbox(self, lines: bytes) -> int:
+        """Returns the inbox's length. Only its first job wakes the workers, as their next claim sees the others."""
+        wake = self._wake if self._expects_empty_inbox else b""
+        length: int = self._send(pack_command(("RPUSH", self._inbox, lines)), wake)
+        self._expects_empty_inbox = length == 1
+        if length == 1 and self._wake and not wake:
+            self._send(b"", self._wake, replies=0)
+        return length
+
+    def subscribe(self) -> Any:
+        """Returns a connection of its own that listens to `channel`. The caller disconnects it."""
+        connection = self._connect()
+        try:
+            connection.send_command("SUBSCRIBE", self.channel)
+            connection.read_response()
+        except BaseException:
+            connection.disconnect()
+            raise
+        return connection
+
+    def confirm_primary(self, connection: Any) -> None:
+        """Raises if Sentinel has named another server. A demoted primary takes writes for a while, and drops them."""
+        if self._sentinels and (connection.host, connection.port) != self._sentinels.recent_primary():
+            raise redis.ConnectionError("Sentinel has named another primary")
+
+    def close(self) -> None:
+        self._pool.close()
+        if self._sentinels:
+            self._sentinels.disconnect()
+
+    def _send(self, commands: bytes, wake: bytes = b"", replies: int = 1) -> Any:
+        """One round trip, which returns the last reply. `wake` is a PUBLISH that follows the commands."""
+        connection, reply = self._pool.take(), None
+        try:
+            connection.send_packed_command([commands + wake], False)
+            for _ in range(replies):
+                reply = connection.read_response()
+            if wake:
+                with suppress(redis.ResponseError):  # a user who may not publish must not be told that the write failed
+                    connection.read_response()
+            self.confirm_primary(connection)  # afterwards, as a failover may have happened during the wait
+        except BaseException:
+            self._pool.close()  # what broke this one, such as a restart, has likely broken the others too
+            raise
+        finally:
+            # A connection that was opened for a retry has a shortened timeout, which the next call must not inherit.
+            self._pool.put(connection, keep=connection.socket_timeout == self._timeout)
+        return reply
+
+    def _connect(self) -> Any:
+        timeout = min(self._retrier.remaining, self._timeout)
+        connection = self._new_connection(socket_timeout=timeout, socket_connect_timeout=timeout)
+        if self._sentinels:
+            connection.host, connection.port = self._sentinels.find_primary()
+        connection.connect()
+        return connection
+
+    def _check(self, connection: Any) -> None:
+        connection.send_command("TIME")  # not PING, which would be one more command for an ACL to allow
+        if not connection.can_read(self._retrier.remaining):
+            raise redis.TimeoutError("The server did not answer")
+        connection.read_response()

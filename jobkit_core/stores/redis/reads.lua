@@ -1,7 +1,7 @@
 -- Reads jobs.
 
 local function contents_of(record)
-  return record and sub(record, end_of_places(record) + 1)
+  return record and sub(record, end_of_memberships(record) + 1)
 end
 
 function operations.get(ids)
@@ -49,7 +49,7 @@ function operations.count(indexes, low, high)
   return total
 end
 
-local function first_of_both(some, others, limit, descending)
+local function merge_sorted(some, others, limit, descending)
   local merged, left, right = {}, 1, 1
   while #merged < limit and (some[left] or others[right]) do
     if not others[right] or (some[left] and (some[left] < others[right]) ~= descending) then
@@ -67,26 +67,26 @@ local function ids_of(members)
   return ids
 end
 
-local function holds(record, body, clue, fold)
-  return clue == '' or find(fold == '' and body or string.lower(body .. record), clue, 1, true)
+local function contains(record, body, text, fold)
+  return text == '' or find(fold == '' and body or string.lower(body .. record), text, 1, true)
 end
 
--- Of the first jobs of the indexes' union from `start` towards `stop`: those that hold `clue`, in lower case
--- if `fold` is set. It looks no further than `bytes`, and also returns the last member that it looked at, unless
--- there is none after it.
-function operations.range(indexes, start, stop, limit, direction, bytes, clue, fold)
-  local members, descending = {}, direction == 'descending'
+-- Scans the union of the indexes from `start` towards `stop`, for at most `limit` jobs or `bytes`. Returns the jobs
+-- whose body contains `text`, and the last member that it scanned if more may follow. With `fold`, it searches the
+-- record too, and both in lower case.
+function operations.range(indexes, start, stop, limit, order, bytes, text, fold)
+  local members, descending = {}, order == 'descending'
   limit = tonumber(limit)
   for _, key in ipairs(keys_of(indexes)) do
     local more = call(descending and 'ZREVRANGEBYLEX' or 'ZRANGEBYLEX', key, start, stop, 'LIMIT', 0, limit)
-    members = first_of_both(members, more, limit, descending)
+    members = merge_sorted(members, more, limit, descending)
     if #members == limit then stop = '(' .. members[limit] end
   end
   local contents, bodies = fetch_jobs(ids_of(members), bytes)
   local seen = #contents
   for position = 1, seen do
     local record = contents[position]
-    contents[position] = record and holds(record, bodies[position], clue, fold) and contents_of(record) or false
+    contents[position] = record and contains(record, bodies[position], text, fold) and contents_of(record) or false
   end
   return { rows(contents, bodies), (seen < #members or seen == limit) and members[seen] or nil }
 end
@@ -101,6 +101,6 @@ function operations.longest_waiting(queue, limit)
     from = string.format('(%03d', sub(head, 1, 3) + 1)
     local more = call('ZRANGEBYLEX', key, '[' .. head, from, 'LIMIT', 0, limit)
     for position, member in ipairs(more) do more[position] = sub(member, 4, 53) end
-    members = first_of_both(members, more, limit, false)
+    members = merge_sorted(members, more, limit, false)
   end
 end

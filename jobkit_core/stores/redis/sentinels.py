@@ -1,11 +1,13 @@
-"""Which server is the primary, by the latest word of the sentinels."""
+"""Finds the primary by asking every sentinel, and believing the one that knows the latest failover.
+
+redis-py's own `Sentinel` asks only when it connects, and believes the first that answers, however stale.
+"""
 
 import threading
 import time
-from typing import Any
 
 import redis
-from redis.sentinel import MasterNotFoundError, Sentinel
+from redis.sentinel import MasterNotFoundError
 
 from jobkit_core.concurrency.forks import reset_after_fork
 
@@ -13,75 +15,69 @@ Address = tuple[str, int]
 
 _TRUSTED_FOR = 0.25
 _LONGEST_IDLE = 30.0  # after that, a NAT may have dropped the connections to the sentinels
-_REST = 10  # a sentinel that kept callers waiting in vain is left alone for this many times as long
+_SKIP_FACTOR = 10  # a sentinel that fails is skipped for this many times as long as it took to fail
 
 
-class Sentinels(Sentinel):
-    """redis-py asks only when it connects, and believes the first sentinel that answers, however stale."""
+class Sentinels:
+    """While no sentinel answers, the primary is the last that one named."""
 
-    def __init__(self, places: list[Address], service: str, options: dict[str, Any]) -> None:
-        super().__init__(places, sentinel_kwargs=options)
+    def __init__(self, clients: list[redis.Redis], service: str) -> None:
+        self._skipped_until = dict.fromkeys(clients, 0.0)
         self._service = service
         self._primary: Address | None = None
-        self._is_down = False
+        self._is_up = False
         self._asked_at = 0.0
-        self._rests_until = [0.0] * len(places)
-        self._complaint = ""
+        self._last_error = ""
         self.after_fork()
         reset_after_fork(self)
 
     def after_fork(self) -> None:
         self._asking = threading.Lock()
 
-    def discover_master(self, service_name: str) -> Address:
-        """For a new connection. While no sentinel answers, that goes to the last primary that one named."""
+    def find_primary(self) -> Address:
+        """Asks afresh, for a new connection."""
         with self._asking:
             if not self._ask():
-                self._ask(also_resting=True)
-            if not self._primary or self._is_down:
-                raise MasterNotFoundError(f"No master found for {service_name!r}{self._complaint}")
+                self._ask(skip_none=True)
+            if not (self._primary and self._is_up):
+                raise MasterNotFoundError(f"No master found for {self._service!r}{self._last_error}")
             return self._primary
 
-    def confirm(self, connection: Any) -> None:
-        """Raises if its server is no longer the primary.
-
-        After a failover the old primary goes on taking writes for ten seconds or more, and then throws them away.
-        """
+    def recent_primary(self) -> Address | None:
+        """Asks only if the last answer is older than `_TRUSTED_FOR`."""
         if time.monotonic() - self._asked_at > _TRUSTED_FOR:
             with self._asking:
                 if time.monotonic() - self._asked_at > _TRUSTED_FOR:
                     self._ask()
-        if (connection.host, connection.port) != self._primary:
-            raise redis.ConnectionError("Sentinel has named another primary")
+        return self._primary
 
     def disconnect(self) -> None:
-        for sentinel in self.sentinels:
+        for sentinel in self._skipped_until:
             sentinel.connection_pool.disconnect(inuse_connections=False)
 
-    def _ask(self, *, also_resting: bool = False) -> bool:
-        """Returns whether any answered."""
+    def _ask(self, *, skip_none: bool = False) -> bool:
+        """Returns whether any sentinel answered."""
         began, answers = time.monotonic(), []
         if began - self._asked_at > _LONGEST_IDLE:
             self.disconnect()
-        for position, sentinel in enumerate(self.sentinels):
-            if (now := time.monotonic()) >= self._rests_until[position] or also_resting:
+        for sentinel, skipped_until in self._skipped_until.items():
+            if (now := time.monotonic()) >= skipped_until or skip_none:
                 try:
                     answers.append(self._view_of(sentinel))
                 except redis.RedisError as error:
-                    self._complaint = f": {error}"
-                    self._rests_until[position] = now + (time.monotonic() - now) * (1 + _REST)
+                    self._last_error = f": {error}"
+                    self._skipped_until[sentinel] = now + (time.monotonic() - now) * (1 + _SKIP_FACTOR)
         if answers:
-            _, is_up, self._primary = max(answers)
-            self._is_down = not is_up
+            _, self._is_up, self._primary = max(answers)
         self._asked_at = began
         return bool(answers)
 
-    def _view_of(self, sentinel: Any) -> tuple[int, bool, Address]:
-        """The number of the last failover that it knows, whether the primary is up, and where that is."""
+    def _view_of(self, sentinel: redis.Redis) -> tuple[int, bool, Address]:
+        """The epoch of the last failover that this sentinel knows, whether the primary is up, and its address."""
         with sentinel.pipeline(transaction=False) as pipeline:
             # Until every replica has moved over, only the second command gives the new address.
             for question in ("MASTER", "GET-MASTER-ADDR-BY-NAME"):
-                pipeline.execute_command("SENTINEL", question, self._service)
+                pipeline.execute_command("SENTINEL", question, self._service)  # type: ignore[no-untyped-call]
             fields, (host, port) = pipeline.execute()
         state = dict(zip(fields[::2], fields[1::2], strict=True))
         is_down = b"_down" in state[b"flags"] and (state[b"ip"], state[b"port"]) == (host, port)

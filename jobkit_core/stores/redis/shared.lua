@@ -21,8 +21,8 @@ local function fetch(hash, fields)
   return values
 end
 
--- The values of the first `count` fields, up to the one that takes them to `bytes`. They are read a few at a time,
--- since a call that asks for one value's length costs as much as reading several.
+-- The values of the first `count` fields, stopping once their total size reaches `bytes`. It reads a few at a time,
+-- because asking for one value's length costs as much as reading several values.
 local function fetch_page(hash, fields, count, bytes)
   local values, taken, step = {}, 0, 4
   while taken < count do
@@ -39,13 +39,13 @@ local function fetch_page(hash, fields, count, bytes)
   return values
 end
 
--- The records and bodies of the first jobs, until either reach `bytes`. The records tell how many jobs that is.
+-- The records and bodies of the first jobs, until either reach `bytes`. There may be more bodies than records.
 local function fetch_jobs(ids, bytes)
   local bodies = fetch_page(BODIES, ids, #ids, tonumber(bytes))
   return fetch_page(JOBS, ids, #bodies, tonumber(bytes)), bodies
 end
 
-local function end_of_places(record)
+local function end_of_memberships(record)
   return find(record, '\t', find(record, '\t', 1, true) + 1, true)
 end
 

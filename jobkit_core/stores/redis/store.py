@@ -1,4 +1,4 @@
-"""Redis, on redis-py."""
+"""The store on Redis. Each batch is one call of a Lua script, so it is atomic and takes one round trip."""
 
 import heapq
 import time
@@ -23,12 +23,9 @@ from jobkit_core.stores.durable import DurableStore
 from jobkit_core.stores.formats import prepare
 from jobkit_core.stores.query import Order, Query
 from jobkit_core.stores.redis import records
-from jobkit_core.stores.redis.commands import ENTRIES, JOBS, Commands, Script
-from jobkit_core.stores.redis.connection import RedisConnection, check_server, diagnose
-from jobkit_core.stores.redis.indexes import key_indexes, lookup_for
+from jobkit_core.stores.redis.connection import ENTRIES, JOBS, RedisConnection, Script
 from jobkit_core.stores.redis.layout import RedisLayout
-from jobkit_core.stores.redis.pools import confirm_primary
-from jobkit_core.stores.retries import Fault
+from jobkit_core.stores.redis.server import check_server, diagnose
 from jobkit_core.stores.urls import without_secrets
 
 _due_order = attrgetter("run_at", "id")
@@ -38,32 +35,31 @@ _LARGEST_ARGUMENT = 512 * 2**20  # the server's proto-max-bulk-len
 
 
 class RedisStore(DurableStore):
+    _diagnose = staticmethod(diagnose)
+
     def __init__(self, settings: Settings, folder: Path) -> None:
-        self._connection = RedisConnection(settings.url, settings.namespace, settings.store_timeout)
         super().__init__(settings, without_secrets(settings.url))
+        self._connection = RedisConnection(settings, self._retrier)
         self._channel = self._connection.channel if settings.notify else ""
         self._has_inserted = False  # the first insert runs the script, so that a missing privilege shows
-        self._commands = Commands(
-            self._connection.client.connection_pool, self._connection.prefix, self._channel, self._retrier
-        )
 
     def insert(self, jobs: Sequence[Job]) -> str | None:
         text = records.to_insert(jobs)
         first = jobs[0]
         is_simple = len(jobs) == 1 and len(text) < _LARGEST_IN_INBOX and not first.has_key
         if is_simple and self._has_inserted:
-            if self._call(partial(self._commands.append_to_inbox, text)) >= _FULL_INBOX:
+            if self._call(partial(self._connection.append_to_inbox, text)) >= _FULL_INBOX:
                 self._run(JOBS, "empty_inbox")
             return None
         if len(text) > _LARGEST_ARGUMENT:
             raise InvalidJob("Redis takes at most 512 MB of jobs at once. Enqueue them in several calls.")
-        holder = self._run(JOBS, "insert", text, self._channel, *key_indexes(first))
+        holder = self._run(JOBS, "insert", text, self._channel, *records.key_indexes(first))
         self._has_inserted = True
         return str(holder.decode()) if holder else None
 
     def heads(self) -> list[Head]:
         heads = self._run(JOBS, "heads", PAUSED_QUEUE)
-        return [Head(queue.decode(), MAX_PRIORITY - int(place[:3]), int(place[3:21])) for queue, place in heads]
+        return [Head(queue.decode(), MAX_PRIORITY - int(member[:3]), int(member[3:21])) for queue, member in heads]
 
     def claim(self, claim: Claim) -> list[Job]:
         return self._jobs("claim", *records.to_claim(claim))
@@ -91,8 +87,8 @@ class RedisStore(DurableStore):
         return page_of(self._matching(query, limit), limit)
 
     def count(self, query: Query, cap: int | None = None) -> int:
-        indexes, exact = lookup_for(query)
-        if not exact:
+        indexes, is_exact = records.indexes_for(query)
+        if not is_exact:
             return sum(1 for _ in islice(self._by_id(query, cap or PAGE), cap))
         total = int(self._run(JOBS, "count", to_json(indexes), *_id_bounds(query)))
         return total if cap is None else min(total, cap)
@@ -112,57 +108,47 @@ class RedisStore(DurableStore):
         return self._lost(ENTRIES, "swap", to_json([row(entry) for entry in entries])) if entries else set()
 
     def listen(self, wake: Callable[[], None], stop: Event) -> None:
-        with self._connection.client.pubsub() as subscription, suppress(redis.ConnectionError, redis.TimeoutError):
-
-            def subscribe() -> None:
-                subscription.subscribe(self._connection.channel)
-                subscription.get_message(timeout=self._retrier.remaining)
-
-            self._call(subscribe)
+        subscriber, until = self._call(self._connection.subscribe), time.monotonic() + _RESUBSCRIBE_AFTER
+        try:
             wake()
-            connection = subscription.connection  # `get_message` would add a tenth of a millisecond to each wake-up
-            until = time.monotonic() + _RESUBSCRIBE_AFTER
             while not stop.is_set() and time.monotonic() < until:
-                confirm_primary(self._connection.client.connection_pool, connection)
-                if connection.can_read(0.25):
+                self._connection.confirm_primary(subscriber)
+                if subscriber.can_read(0.25):
                     wake()
-                    connection.read_response()
+                    subscriber.read_response()
+        except (redis.ConnectionError, redis.TimeoutError):
+            return  # the caller listens again
+        finally:
+            subscriber.disconnect()
 
     def review(self) -> list[tuple[str, str]]:
-        with self._connection.briefly() as client:
-            return self._risks(client)
-
-    def _risks(self, client: Any) -> list[tuple[str, str]]:
-        if self._call(lambda: client.info("persistence")).get("aof_enabled"):
-            with suppress(redis.RedisError):  # hosted servers often have no CONFIG
-                if client.config_get("appendfsync") == {"appendfsync": "no"}:
-                    problem = "Redis runs with appendfsync no, so a power cut can lose about 30 seconds of jobs."
-                    return [(problem, "Set appendfsync to everysec or always.")]
-            return []
-        problem = "Redis runs with appendonly (AOF) off, so a crash loses every job since its last snapshot."
-        return [(problem, "Set appendonly to yes.")]
+        if self._call(self._connection.info).get("aof_enabled") != "1":
+            problem = "Redis runs with appendonly (AOF) off, so a crash loses every job since its last snapshot."
+            return [(problem, "Set appendonly to yes.")]
+        with suppress(redis.RedisError):  # hosted servers often have no CONFIG
+            if self._connection.execute("CONFIG", "GET", "appendfsync") == [b"appendfsync", b"no"]:
+                problem = "Redis runs with appendfsync no, so a power cut can lose about 30 seconds of jobs."
+                return [(problem, "Set appendfsync to everysec or always.")]
+        return []
 
     def close(self) -> None:
-        self._commands.close()
         self._connection.close()
 
-    def _diagnose(self, error: Exception) -> tuple[Fault, str] | None:
-        return diagnose(error)
-
     def _open(self, settings: Settings) -> str:
-        with self._connection.briefly() as client:
-            check_server(client.info())
-            return prepare(RedisLayout(self._connection, settings.store_timeout), settings, self._retrier)
+        check_server(self._connection.info())
+        return prepare(RedisLayout(self._connection, settings.store_timeout), settings, self._retrier)
 
     def _read_clock(self) -> int:
-        seconds, microseconds = self._call(self._commands.time)
-        return seconds * SECOND + microseconds
+        seconds, microseconds = self._call(lambda: self._connection.execute("TIME"))
+        return int(seconds) * SECOND + int(microseconds)
 
     def _matching(self, query: Query, wanted: int) -> Iterator[Job]:
+        """The matches in the query's order, read lazily."""
         if query.order is not Order.DUE:
             return self._by_id(query, wanted)
         if query.states == (SCHEDULED,) and not query.tenant:
-            return self._scheduled(query, wanted)
+            stop = "+" if query.due_by is None else f"({query.due_by + 1:018d}"
+            return self._scan(query, ["due"], "-", stop, "ascending", wanted)
         if query.is_longest_waiting:
             ids = [job_id.decode() for job_id in self._run(JOBS, "longest_waiting", query.queue, wanted)]
         else:
@@ -171,27 +157,21 @@ class RedisStore(DurableStore):
 
     def _by_id(self, query: Query, wanted: int) -> Iterator[Job]:
         low, high = _id_bounds(query)
-        way = (high, low, "descending") if query.order is Order.NEWEST else (low, high, "ascending")
-        return self._walk(query, lookup_for(query).indexes, *way, wanted)
+        bounds = (high, low, "descending") if query.order is Order.NEWEST else (low, high, "ascending")
+        return self._scan(query, records.indexes_for(query)[0], *bounds, wanted)
 
-    def _scheduled(self, query: Query, wanted: int) -> Iterator[Job]:
-        stop = "+" if query.due_by is None else f"({query.due_by + 1:018d}"
-        return self._walk(query, ["due"], "-", stop, "ascending", wanted)
-
-    def _walk(
-        self, query: Query, indexes: list[str], start: str, stop: str, direction: str, wanted: int
-    ) -> Iterator[Job]:
-        """A page at a time, so that a long search never holds up the server."""
-        size, clue = min(wanted, PAGE), records.clue_for(query)
+    def _scan(self, query: Query, indexes: list[str], start: str, stop: str, order: str, wanted: int) -> Iterator[Job]:
+        """Reads the indexes a page at a time, so that a long search never holds up the server."""
+        size, (text, fold) = min(wanted, PAGE), records.prefilter(query)
         while size:
-            page, *last = self._run(JOBS, "range", to_json(indexes), start, stop, size, direction, PAGE_BYTES, *clue)
+            page, *last = self._run(JOBS, "range", to_json(indexes), start, stop, size, order, PAGE_BYTES, text, fold)
             yield from filter(query.matches, records.jobs_in(page))
             if not last:
                 return
             start, size = f"({last[0].decode()}", min(size * 10, PAGE)
 
     def _run(self, script: Script, *arguments: object) -> Any:
-        return self._call(lambda: self._commands.run(script, arguments))
+        return self._call(lambda: self._connection.run(script, arguments))
 
     def _jobs(self, *arguments: object) -> list[Job]:
         return records.jobs_in(self._run(JOBS, *arguments))

@@ -1,6 +1,6 @@
--- Writes jobs. Each record lists its own places in the indexes, so nothing here knows what a state means.
+-- Writes jobs. Each record lists the indexes that it belongs to, so nothing here knows what a state means.
 
-local added, removed, decoded = {}, {}, {} -- the jobs of one call mostly share their places
+local added, removed, decoded = {}, {}, {} -- the jobs of one call mostly share their memberships
 
 local function in_chunks(command, key, values)
   for first = 1, #values, CHUNK do
@@ -8,22 +8,24 @@ local function in_chunks(command, key, values)
   end
 end
 
-local function lines(text)
-  local all, count, from, size = {}, 0, 1, #text
+-- `text` has `width` lines for each job, and the first is its id. Returns the lines, the ids and the stored records.
+local function read_batch(text, width)
+  local all, ids, count, from, size = {}, {}, 0, 1, #text
   while from <= size do
     local stop = find(text, '\n', from, true) or size + 1
     count = count + 1
     all[count], from = sub(text, from, stop - 1), stop + 1
   end
-  return all
+  for position = 1, count / width do ids[position] = all[width * (position - 1) + 1] end
+  return all, ids, fetch(JOBS, ids)
 end
 
--- Notes the job's member of each index in `changes`, which is `added` or `removed`.
-local function place(changes, places, id, record)
-  local list = decoded[places]
+-- Collects the job's member of each of its indexes in `changes`, which is `added` or `removed`. `write` applies them.
+local function collect(changes, memberships, id, record)
+  local list = decoded[memberships]
   if not list then
-    list = cjson.decode(places)
-    decoded[places] = list
+    list = cjson.decode(memberships)
+    decoded[memberships] = list
   end
   for position = 1, #list do
     local each = list[position]
@@ -38,16 +40,16 @@ local function place(changes, places, id, record)
   end
 end
 
-local function place_record(changes, id, record)
-  place(changes, sub(record, 19, find(record, '\t', 19, true) - 1), id, record)
+local function collect_record(changes, id, record)
+  collect(changes, sub(record, 19, find(record, '\t', 19, true) - 1), id, record)
 end
 
 local function version_of(record)
-  return tonumber(match(record, '%d+', end_of_places(record)))
+  return tonumber(match(record, '%d+', end_of_memberships(record)))
 end
 
--- A script is never rolled back, but a full server checks only its first write. Removals come first, so
--- workers carry on there, while an insert is refused whole.
+-- A script is never rolled back, but a full server checks only its first write. Removals come first, so that
+-- workers carry on when the server is full, while an insert is refused whole.
 local function write(records, channel)
   for index, members in pairs(removed) do
     in_chunks('ZREM', PREFIX .. index, members)
@@ -66,24 +68,22 @@ local function write(records, channel)
   added, removed = {}, {}
 end
 
--- Four lines for each job: id, record, body, and places for life. The last arguments index the first job's keys.
+-- Four lines for each job: id, record, body and fixed memberships. `...` are the indexes of the first job's keys.
 function operations.insert(text, channel, ...)
-  local given, ids, records, bodies, count = lines(text), {}, {}, {}, 0
-  for position = 1, #given / 4 do ids[position] = given[4 * position - 3] end
-  local stored = fetch(JOBS, ids)
+  local given, ids, stored = read_batch(text, 4)
   for position = 1, stored[1] and 0 or select('#', ...) do
     local holder = call('ZRANGE', PREFIX .. select(position, ...), 0, 0)[1]
     if holder then return holder end
   end
-  local seen = {} -- the inbox may hold a job twice
+  local records, bodies, count, seen = {}, {}, 0, {} -- the inbox may hold a job twice
   for position = 1, #ids do
     if not (stored[position] or seen[ids[position]]) then
-      local id, record, body, for_life = unpack(given, 4 * position - 3, 4 * position)
+      local id, record, body, fixed = unpack(given, 4 * position - 3, 4 * position)
       seen[id] = true
       records[count + 1], records[count + 2], bodies[count + 1], bodies[count + 2] = id, record, id, body
       count = count + 2
-      place_record(added, id, record)
-      if for_life ~= '[]' then place(added, for_life, id) end
+      collect_record(added, id, record)
+      if fixed ~= '[]' then collect(added, fixed, id) end
     end
   end
   in_chunks('HSET', BODIES, bodies)
@@ -91,7 +91,7 @@ function operations.insert(text, channel, ...)
 end
 
 -- A single job is only appended to the list `inbox`, which costs a third of running a script. This stores those jobs
--- before any other is read or changed, so nobody can tell.
+-- before any job is read or changed, so the inbox is invisible to callers.
 function operations.empty_inbox()
   local waiting = call('LRANGE', PREFIX .. 'inbox', 0, -1)
   if waiting[1] then
@@ -127,8 +127,8 @@ function operations.claim(queue, limit, min_priority, skip_names, stamp, bytes)
     contents[position] = stamped[version] .. sub(record, rest)
     records[2 * position - 1] = id
     records[2 * position] = sub(record, 1, 18) .. once_claimed .. '\t\t' .. contents[position]
-    place(removed, sub(record, 19, first - 1), id, record)
-    place(added, once_claimed, id, record)
+    collect(removed, sub(record, 19, first - 1), id, record)
+    collect(added, once_claimed, id, record)
   end
   write(records, '')
   return rows(contents, bodies)
@@ -141,14 +141,13 @@ end
 
 -- Two lines for each job: id and next record.
 function operations.update(text, channel)
-  local given, ids, records, lost, count = lines(text), {}, {}, {}, 0
-  for position = 1, #given / 2 do ids[position] = given[2 * position - 1] end
-  local stored = fetch(JOBS, ids)
+  local given, ids, stored = read_batch(text, 2)
+  local records, lost, count = {}, {}, 0
   for position = 1, #ids do
     local id, old, new = ids[position], stored[position], given[2 * position]
     if old and version_of(old) + 1 == version_of(new) then
-      place_record(removed, id, old)
-      place_record(added, id, new)
+      collect_record(removed, id, old)
+      collect_record(added, id, new)
       records[count + 1], records[count + 2], count = id, new, count + 2
     else
       lost[#lost + 1] = id
@@ -158,15 +157,15 @@ function operations.update(text, channel)
   return lost
 end
 
--- Three lines for each job: id, version, and places for life.
+-- Three lines for each job: id, version, and fixed memberships.
 function operations.delete(text)
-  local given, ids, won, lost = lines(text), {}, {}, {}
-  for position = 1, #given / 3 do ids[position] = given[3 * position - 2] end
-  for position, record in ipairs(fetch(JOBS, ids)) do
-    local id, version, for_life = unpack(given, 3 * position - 2, 3 * position)
+  local given, _, stored = read_batch(text, 3)
+  local won, lost = {}, {}
+  for position, record in ipairs(stored) do
+    local id, version, fixed = unpack(given, 3 * position - 2, 3 * position)
     if record and version_of(record) == tonumber(version) then
-      place_record(removed, id, record)
-      place(removed, for_life, id)
+      collect_record(removed, id, record)
+      collect(removed, fixed, id)
       won[#won + 1] = id
     else
       lost[#lost + 1] = id

@@ -42,7 +42,7 @@ _SCHEMES = (
     "as in sqlite:///jobs.db or postgresql://user:password@host/database."
 )
 SENTINEL_URL = "redis+sentinel://:password@host1:26379,host2:26379/mymaster/0"
-_MISSPELLED_SCHEMES = {
+_SPELLED_OTHERWISE = {
     "sentinel": SENTINEL_URL,
     "sqlite3": "sqlite:///jobs.db",
     "mysql2": "mysql://user:password@host/database",
@@ -93,7 +93,7 @@ def _kind(scheme: str) -> _Kind:
         return _KINDS[scheme]
     if importlib.metadata.entry_points(group="sqlalchemy.dialects", name=scheme):
         return _PORTABLE
-    fix = f"Write it as {_MISSPELLED_SCHEMES[scheme]}." if scheme in _MISSPELLED_SCHEMES else _SCHEMES
+    fix = f"Write it as {_SPELLED_OTHERWISE[scheme]}." if scheme in _SPELLED_OTHERWISE else _SCHEMES
     raise ConfigurationError(f"The setting url has the unknown scheme {scheme!r}. {fix}")
 
 

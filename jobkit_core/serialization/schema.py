@@ -121,6 +121,10 @@ def _writer(node: Node) -> object:
     return node.get("serialization", {}).get("function")
 
 
+def _validator_code(node: Node) -> object:
+    return getattr(node["function"]["function"], "__code__", None) if node["type"] == "function-wrap" else None
+
+
 def _reveal(secret: Any) -> object:
     return secret.get_secret_value()
 
@@ -130,6 +134,8 @@ _MASK = core_schema.plain_serializer_function_ser_schema(lambda value: MASK, whe
 # A schema does not mark its secrets, so they are recognized by the functions that pydantic serializes them with.
 _SECRET_NODES = _nodes(TypeAdapter(tuple[SecretStr, SecretBytes, Secret[int]]).core_schema)
 _PYDANTIC_SECRET_WRITERS = [_writer(node) for node in _SECRET_NODES if _writer(node)]
+# A field's own serializer replaces that of a `Secret[...]`, which leaves only its validator to know it by.
+_PYDANTIC_SECRET_VALIDATORS = set(filter(None, map(_validator_code, _SECRET_NODES)))
 
 
 def _masking(lossless: Any) -> Any:
@@ -147,6 +153,7 @@ def _holds_secret(schema: Any, unvisited: dict[Any, Node]) -> bool:
     """A type that is used twice, or within itself, appears as a reference to one of the `unvisited` definitions."""
     return any(
         node.get("serialization") in (_REVEAL, _MASK)
+        or _validator_code(node) in _PYDANTIC_SECRET_VALIDATORS
         or _holds_secret(unvisited.pop(node.get("schema_ref"), None), unvisited)
         for node in _nodes(schema)
     )

@@ -12,7 +12,7 @@ from zoneinfo import ZoneInfo
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from pydantic import BaseModel, Field, SecretStr, computed_field, field_serializer
+from pydantic import BaseModel, Field, Secret, SecretStr, computed_field, field_serializer
 
 from jobkit_core import InvalidJob, JobKit
 from tests.support.kits import PATIENCE, Task, handler_for
@@ -249,6 +249,21 @@ class Login:
     user: str
     password: SecretStr
     more: list[Credentials]
+
+
+@on_memory
+def test_a_generic_secret_is_masked_although_its_own_serializer_reveals_it(make_kit):
+    class Unlock(BaseModel):
+        pin: Secret[int]
+
+        @field_serializer("pin")
+        def reveal(self, pin):
+            return pin.get_secret_value()
+
+    kit = make_kit(handlers=[handler_for(Unlock, lambda job, ctx: job.pin.get_secret_value() == 4711)])
+    job_id = kit.jobs.enqueue(Unlock(pin=4711))
+    kit.drain()
+    assert (kit.jobs.get(job_id).args, kit.jobs.get(job_id).result) == ({"pin": "**********"}, True)
 
 
 def test_a_secret_reaches_the_handler_and_nothing_else(make_kit, caplog):

@@ -8,6 +8,7 @@ from datetime import UTC, date, datetime
 from functools import cached_property
 from typing import Annotated, Any, Literal, NamedTuple, NewType, NotRequired
 
+import pydantic
 import pytest
 from freezegun import freeze_time
 from markupsafe import Markup
@@ -133,8 +134,9 @@ def test_frozen_times_arrive():
         record = Remind(datetime.now(UTC), [date.today()])
     assert type(record.at) is not datetime
     assert arrival_of(record) == Remind(datetime(2027, 1, 2, 3, 4, 5, tzinfo=UTC), [date(2027, 1, 2)])
-    with freeze_time("2027-01-02 03:04:05"):
-        assert arrival_of(Remind(datetime.now(UTC), [date.today()])) == record
+    if not pydantic.VERSION.startswith("2.13."):  # which cannot build a schema for a date while time is frozen
+        with freeze_time("2027-01-02 03:04:05"):
+            assert arrival_of(Remind(datetime.now(UTC), [date.today()])) == record
 
 
 def test_a_field_that_is_neither_stored_nor_compared_must_not_have_changed():

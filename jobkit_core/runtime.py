@@ -92,19 +92,18 @@ class Runtime:
         self.workers = WorkerRegistry(store)
         self.plans = Plans(registry, host)
 
-        creator = Creator(store, self.filters, self.observers, self.wakeups)
-        self.schedules = Schedules(store, registry, self.workers, self.wakeups, declared)
-        self.firing = Firing(store, registry, self.schedules, creator, self.updater, self.workflows)
         in_app = outbox_store(settings, folder) if settings.outbox_url else None
         # The memory store follows any session by itself, and must not take real jobs out of an outbox.
         self.outbox = Outbox(in_app, store, self.threads, self._relayed) if in_app and store.durable else None
+        creator = Creator(store, self.outbox, self.filters, self.observers, self.wakeups, self.workflows)
+        self.schedules = Schedules(store, registry, self.workers, self.wakeups, declared)
+        self.firing = Firing(store, registry, self.schedules, creator, self.updater)
 
-        enqueuer = Enqueuer(store, registry, creator, self.observers, self.workflows, self.outbox, self.loops)
         actions = Actions(store, self.updater, self.workflows, self.outbox)
         self.admin = Admin(
             registry, self.workers, store, self.outbox, actions, self.schedules, self.firing, self.wakeups
         )
-        self.jobs = StoreManager(enqueuer, self.admin)
+        self.jobs = StoreManager(Enqueuer(registry, creator), self.admin)
         self.async_jobs = AsyncStoreManager(self.jobs)
         self.probe = Probe(self.store, self.threads, self.wakeups)
         self.lifespan = Lifespan(host, self.loops)

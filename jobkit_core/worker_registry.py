@@ -83,11 +83,11 @@ class WorkerRegistry:
             profiles.update((entry.key, Profile(**from_json(entry.value or ""))) for entry in read)
         self._profiles = profiles
         found = (Registration(key, each, Heartbeat.of(beats[key]), beats[key].due_at) for key, each in profiles.items())
-        return sorted(found, key=lambda member: member.profile.started_at)
+        return sorted(found, key=lambda worker: worker.profile.started_at)
 
     def live(self) -> list[Registration]:
         now = self._store.now()
-        return [member for member in self.members() if member.heartbeat.expires_at >= now]
+        return [worker for worker in self.members() if worker.heartbeat.expires_at >= now]
 
     def renew_stalled(self, worker_id: str, stopping: bool) -> bool:
         """Renews a stalled worker's lease, and notes in `due_at` since when. Returns `False` if the write lost."""

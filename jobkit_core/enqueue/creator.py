@@ -1,7 +1,8 @@
 """The one path that creates jobs: filters, checks, the insert, and telling workers and observers."""
 
+import logging
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, groupby, islice
 from operator import attrgetter
@@ -11,9 +12,10 @@ from pydantic_core import from_json
 from jobkit_core.api.filters import CreatingEvent, Filter
 from jobkit_core.api.options import check_priority
 from jobkit_core.concurrency.group_commit import GroupCommit
-from jobkit_core.concurrency.threads import blocking
+from jobkit_core.concurrency.threads import blocking, run_now
 from jobkit_core.concurrency.wakeups import Wakeups
 from jobkit_core.enqueue.drafts import Draft, UnknownParent, check_headers
+from jobkit_core.enqueue.outbox import Outbox
 from jobkit_core.hooks.filters import FilterRunner
 from jobkit_core.hooks.observers import Observers
 from jobkit_core.model.errors import StoreUnavailable
@@ -21,53 +23,83 @@ from jobkit_core.model.job import FIELDS, Job, all_values
 from jobkit_core.model.text import label, queue_name
 from jobkit_core.stores.contract import NewJobs, Store
 from jobkit_core.stores.query import Query
+from jobkit_core.workflows.settling import Workflows
+
+log = logging.getLogger("jobkit")
 
 _MOST_IN_GROUP_COMMIT = 100  # drafts of one caller
 _BETWEEN_ID_AND_RECORD = slice(1, FIELDS.index("args"))
-_conditions = attrgetter("options.conditions")
+_conditions, _is_unsettled = attrgetter("options.conditions"), attrgetter("unsettled")
 
 
+@dataclass(eq=False)
 class Creator:
-    def __init__(self, store: Store, filters: FilterRunner, observers: Observers, wakeups: Wakeups) -> None:
-        self._store = store
-        self._filters = filters
-        self._observers = observers
-        self._wakeups = wakeups
+    store: Store
+    outbox: Outbox | None
+    filters: FilterRunner
+    observers: Observers
+    wakeups: Wakeups
+    workflows: Workflows
+
+    def __post_init__(self) -> None:
         self._group_commit = GroupCommit(self._insert_together)
 
     async def filter(self, drafts: Sequence[Draft], on_loop: bool) -> None:
         """Runs `on_creating`, which may change the drafts or refuse them."""
         for job_type, run in groupby(drafts, attrgetter("job_type")):
-            if self._filters.having(job_type, "on_creating"):
-                await self._filters.call(job_type, "on_creating", partial(_run_on_creating, list(run)), on_loop)
+            if self.filters.having(job_type, "on_creating"):
+                await self.filters.call(job_type, "on_creating", partial(_run_on_creating, list(run)), on_loop)
 
-    async def store(self, drafts: Sequence[Draft], tenant: str | None, on_loop: bool) -> list[Job] | str:
-        """Returns the new jobs, or the id that a key matched. With a `tenant`, parents must belong to it."""
-        first = drafts[0].options
+    async def create(self, drafts: list[Draft], tenant: str | None, on_loop: bool) -> str | None:
+        """Returns the id that a key matched, if any. With a `tenant`, parents must belong to it."""
+        try:
+            jobs = await self._insert(drafts, tenant, on_loop)
+        except UnknownParent:  # it may still be in the outbox
+            if self.outbox is None or not await blocking(on_loop, self.outbox.catch_up):
+                raise
+            jobs = await self._insert(drafts, tenant, on_loop)
+        if isinstance(jobs, str):
+            return jobs
+        await self.announce(jobs, on_loop)
+        if any(map(_is_unsettled, jobs)):
+            try:
+                await blocking(on_loop, self.workflows.settle, jobs)
+            except StoreUnavailable as error:
+                log.warning("The jobs are stored, and a worker will finish linking them: %s", error)
+        return None
+
+    async def announce(self, jobs: Sequence[Job], on_loop: bool) -> None:
+        self.wakeups.stored(jobs)
+        if self.observers.watch_creation(jobs):
+            await self.observers.created(jobs, on_loop)
+
+    def announce_and_settle(self, jobs: Sequence[Job]) -> None:
+        """For a caller that has inserted the jobs itself."""
+        run_now(self.announce(jobs, False))
+        self.workflows.settle(jobs)
+
+    async def _insert(self, drafts: list[Draft], tenant: str | None, on_loop: bool) -> list[Job] | str:
+        first, ids = drafts[0].options, [draft.id for draft in drafts]
         # An insert with a key may wait for a user's open transaction, and would hold up a group commit.
         alone = first.unique_key or first.idempotency_key or len(drafts) > _MOST_IN_GROUP_COMMIT
         try:
             if alone or any(map(_conditions, drafts)):
-                return await blocking(on_loop, lambda: insert(self._store, drafts, tenant, self._store.now()))
+                return await blocking(on_loop, lambda: insert(self.store, drafts, tenant, self.store.now()))
             return await self._group_commit.ask(drafts, on_loop)
         except StoreUnavailable as error:
-            raise StoreUnavailable(str(error), (draft.id for draft in drafts)) from None
+            raise StoreUnavailable(str(error), ids) from None
 
-    async def announce(self, jobs: Sequence[Job], on_loop: bool) -> None:
-        self._wakeups.stored(jobs)
-        if self._observers.watch_creation(jobs):
-            await self._observers.created(jobs, on_loop)
-
-    def _insert_together(self, calls: list[Sequence[Draft]]) -> list[list[Job]]:
-        jobs = _jobs_of([*chain(*calls)], self._store.now())
-        self._store.insert(jobs)
+    def _insert_together(self, calls: list[list[Draft]]) -> list[list[Job]]:
+        jobs = _take_jobs([*chain(*calls)], self.store.now())
+        self.store.insert(jobs)
         if len(calls) == 1:
             return [jobs]
         in_order = iter(jobs)
         return [list(islice(in_order, len(drafts))) for drafts in calls]
 
 
-def insert(into: NewJobs, drafts: Sequence[Draft], tenant: str | None, now: int) -> list[Job] | str:
+def insert(into: NewJobs, drafts: list[Draft], tenant: str | None, now: int) -> list[Job] | str:
+    """Returns the new jobs, or the id that a key matched. Once their parents are checked, it empties `drafts`."""
     parents = {parent for draft in drafts if draft.options.conditions for parent in draft.options.conditions}
     if parents and (parents := parents - {draft.id for draft in drafts}):
         visible = {job.id for job in into.get(parents) if tenant in (None, job.tenant)}
@@ -76,19 +108,21 @@ def insert(into: NewJobs, drafts: Sequence[Draft], tenant: str | None, now: int)
                 f"after names {unknown[0]}, but no such job is stored. It may have expired or been deleted, "
                 "or its transaction may still be open; in that case pass the same session."
             )
-    jobs = _jobs_of(drafts, now)
-    first, options = jobs[0], drafts[0].options
-    if first.has_key and (aliases := drafts[0].job_type.options.aliases):
+    options, aliases = drafts[0].options, drafts[0].job_type.options.aliases
+    jobs = _take_jobs(drafts, now)
+    if aliases and (first := jobs[0]).has_key:
         first.unique_key = _held_key(into, map(options.stored_unique_key, aliases)) or first.unique_key
         first.idempotency_key = _held_key(into, map(options.stored_idempotency_key, aliases)) or first.idempotency_key
     return into.insert(jobs) or jobs
 
 
-def _jobs_of(drafts: Sequence[Draft], now: int) -> list[Job]:
-    """Builds one job for each run of drafts with the same type and options, and copies it for the rest of the run."""
-    first, shared = drafts[0], ()
+def _take_jobs(drafts: list[Draft], now: int) -> list[Job]:
+    """A run of drafts with the same type and options gets copies of its first job, which is faster."""
+    drafts.reverse()
+    first, shared = drafts.pop(), ()
     jobs = [first.job(now)]
-    for draft in drafts[1:]:
+    while drafts:
+        draft = drafts.pop()  # freeing a draft for each new job saves garbage collections
         same_options = draft.options is first.options or draft.options == first.options
         if same_options and draft.job_type is first.job_type and not (draft.size or first.size):
             shared = shared or all_values(jobs[-1])[_BETWEEN_ID_AND_RECORD]

@@ -1,40 +1,26 @@
 """`enqueue` and `enqueue_many`, for both the sync and the async manager."""
 
-import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import islice
-from operator import attrgetter
 from typing import Any
 
 from jobkit_core.api.handler import current_job
-from jobkit_core.concurrency.threads import Loops, blocking
+from jobkit_core.concurrency.threads import blocking
 from jobkit_core.enqueue.creator import Creator
-from jobkit_core.enqueue.drafts import Draft, DraftOptions, UnknownParent, check_options
-from jobkit_core.enqueue.outbox import Outbox
-from jobkit_core.hooks.observers import Observers
-from jobkit_core.model.errors import InvalidJob, StoreUnavailable
+from jobkit_core.enqueue.drafts import Draft, DraftOptions, check_options
+from jobkit_core.model.errors import InvalidJob
 from jobkit_core.model.ids import new_id, new_ids
 from jobkit_core.registry import JobType, Registry
-from jobkit_core.stores.contract import Store
-from jobkit_core.workflows.settling import Workflows
-
-log = logging.getLogger("jobkit")
 
 KEYS = ("unique_key", "idempotency_key")
 MAX_JOBS_AT_ONCE = 1_000_000
-_is_unsettled = attrgetter("unsettled")
 
 
 @dataclass(frozen=True, slots=True)
 class Enqueuer:
-    store: Store
     registry: Registry
     creator: Creator
-    observers: Observers
-    workflows: Workflows
-    outbox: Outbox | None
-    loops: Loops
     tenant: str | None = None
     correlation_id: str | None = None
 
@@ -69,44 +55,25 @@ class Enqueuer:
         listed = list(islice(records, MAX_JOBS_AT_ONCE + 1))
         check_count(len(listed), "enqueue_many")
         ids = new_ids(len(listed))
-        if listed:
-            # Encoding many records would hold up an event loop.
-            drafts = await blocking(on_loop and len(ids) > 100, self._drafts, ids, listed, checked)
-            await self.submit(drafts, session, on_loop)
+
+        def encode() -> list[Draft]:
+            typed = zip(ids, map(self.registry.of, listed), listed, strict=True)
+            return [Draft(job_id, kind, record, *kind.codec.encode(record), checked) for job_id, kind, record in typed]
+
+        if listed:  # encoding many records would hold up an event loop
+            await self.submit(await blocking(on_loop and len(ids) > 100, encode), session, on_loop)
         return ids
 
-    def _drafts(self, ids: list[str], records: list[object], checked: DraftOptions) -> list[Draft]:
-        drafts = []
-        for job_id, job_type, record in zip(ids, map(self.registry.of, records), records, strict=True):
-            args, payload = job_type.codec.encode(record)
-            drafts.append(Draft(job_id, job_type, record, args, payload, checked))
-        return drafts
-
-    async def submit(self, drafts: Sequence[Draft], session: object, on_loop: bool) -> str | None:
+    async def submit(self, drafts: list[Draft], session: object, on_loop: bool) -> str | None:
         """Stores all the drafts or none. Returns the id of the job that the first one's key matched."""
         if self.registry.has_filters:
             await self.creator.filter(drafts, on_loop)
-        if session is not None:
-            # Imported late, so that SQLAlchemy's ORM loads only in programs that use it.
-            from jobkit_core.enqueue.transactional import SessionWriter
+        if session is None:
+            return await self.creator.create(drafts, self.tenant, on_loop)
+        # Imported late, so that SQLAlchemy's ORM loads only in programs that use it.
+        from jobkit_core.enqueue.transactional import create_in_session
 
-            writer = SessionWriter(self.store, self.outbox, self.creator, self.observers, self.workflows, self.loops)
-            return await writer.write(drafts, session, self.tenant, on_loop)
-        try:
-            jobs = await self.creator.store(drafts, self.tenant, on_loop)
-        except UnknownParent:  # it may still be in the outbox
-            if self.outbox is None or not await blocking(on_loop, self.outbox.catch_up):
-                raise
-            jobs = await self.creator.store(drafts, self.tenant, on_loop)
-        if isinstance(jobs, str):
-            return jobs
-        await self.creator.announce(jobs, on_loop)
-        if any(map(_is_unsettled, jobs)):
-            try:
-                await blocking(on_loop, self.workflows.settle, jobs)
-            except StoreUnavailable as error:
-                log.warning("The jobs are stored, and a worker will finish linking them: %s", error)
-        return None
+        return await create_in_session(self.creator, drafts, session, self.tenant, on_loop)
 
 
 def check_count(jobs: int, what: str) -> None:

@@ -27,25 +27,19 @@ class UserSession:
             raise InvalidJob(
                 f"session must be a SQLAlchemy Session or Connection, sync or async, not {type(given).__name__}."
             )
+        sync = session.sync_session if isinstance(session, AsyncSession) else session
+        if (opened := sync.sync_connection if isinstance(sync, AsyncConnection) else sync) is None:
+            raise InvalidJob("The AsyncConnection is not open. Await engine.connect(), or use it in async with.")
         self.session = session
-        self.sync = _sync_side(session)
+        self.sync: SyncSide = opened
         self.is_async = not isinstance(session, SyncSide)
 
-    async def run(self, work: Callable[[SyncSide], T], on_loop: bool, loops: Loops) -> T:
+    async def run(self, work: Callable[[SyncSide], T], on_loop: bool, loops: Loops | None = None) -> T:
+        """A caller that is not on an event loop needs `loops` to use an async session."""
         if isinstance(self.session, SyncSide):
             return await blocking(on_loop, work, self.session)
         running = self.session.run_sync(work)
-        return await running if on_loop else loops.run(running)
-
-
-def _sync_side(session: SyncSide | AsyncSession | AsyncConnection) -> SyncSide:
-    if isinstance(session, AsyncSession):
-        return session.sync_session
-    if not isinstance(session, AsyncConnection):
-        return session
-    if session.sync_connection is None:
-        raise InvalidJob("The AsyncConnection is not open. Await engine.connect(), or use it in async with.")
-    return session.sync_connection
+        return loops.run(running) if loops and not on_loop else await running
 
 
 def off_the_loop(dbapi_connection: object, work: Callable[[], T]) -> T:

@@ -12,79 +12,70 @@ from typing import Self
 from sqlalchemy import Connection
 from sqlalchemy.exc import StatementError
 
-from jobkit_core.concurrency.threads import Loops, blocking, run_now
+from jobkit_core.concurrency.threads import blocking, run_now
 from jobkit_core.enqueue.commits import Pending, after_commit, after_commit_attempt
 from jobkit_core.enqueue.creator import Creator, insert
 from jobkit_core.enqueue.drafts import Draft
 from jobkit_core.enqueue.outbox import Outbox, outbox_entry
 from jobkit_core.enqueue.sessions import SyncSide, UserSession, bind_of, connection_of, elsewhere, join, off_the_loop
-from jobkit_core.hooks.observers import Observers
 from jobkit_core.model.errors import InvalidJob
 from jobkit_core.model.job import Job
 from jobkit_core.stores.contract import Joined, NewJobs, Store
 from jobkit_core.stores.query import Query
-from jobkit_core.workflows.settling import Workflows
 
 
-@dataclass(slots=True)
-class SessionWriter:
-    store: Store
-    outbox: Outbox | None
-    creator: Creator
-    observers: Observers
-    workflows: Workflows
-    loops: Loops
+async def create_in_session(
+    creator: Creator, drafts: list[Draft], given: object, tenant: str | None, on_loop: bool
+) -> str | None:
+    """Returns the id that a key matched, if any."""
+    session = UserSession(given)
+    if session.is_async and not on_loop:
+        raise InvalidJob("An async session needs the async manager: await jobs.enqueue(..., session=session).")
+    # With an outbox, enqueueing needs only the app's database, and so works while the store is down.
+    now = await blocking(on_loop, (creator.outbox.store if creator.outbox else creator.store).now)
+    return await session.run(partial(_insert, creator, drafts, tenant, now), on_loop)
 
-    async def write(self, drafts: Sequence[Draft], given: object, tenant: str | None, on_loop: bool) -> str | None:
-        """Returns the id of the job that the first draft's key matched, if any."""
-        session = UserSession(given)
-        if session.is_async and not on_loop:
-            raise InvalidJob("An async session needs the async manager: await jobs.enqueue(..., session=session).")
-        # With an outbox, enqueueing needs only the app's database, and so works while the store is down.
-        now = await blocking(on_loop, (self.outbox.store if self.outbox else self.store).now)
-        return await session.run(partial(self._insert, drafts, tenant, now), on_loop, self.loops)
 
-    def announce(self, jobs: Sequence[Job]) -> None:
-        run_now(self.creator.announce(jobs, False))
+def _insert(creator: Creator, drafts: list[Draft], tenant: str | None, now: int, session: SyncSide) -> str | None:
+    try:
+        jobs = insert(_destination(creator, session), drafts, tenant, now)
+    except StatementError as error:
+        error.hide_parameters = True  # they hold the jobs' secrets
+        raise
+    if isinstance(jobs, str):
+        return jobs
+    if creator.store.durable and creator.observers.watch_creation(jobs):
+        # A session that is bound to a connection may be only a part of that connection's transaction.
+        if isinstance(bind := bind_of(session), Connection):
+            announce = partial(_announce_if_stored, creator, jobs)
+            after_commit_attempt(bind).add(partial(off_the_loop, bind.connection.dbapi_connection, announce))
+        else:
+            after_commit(session).add(lambda: run_now(creator.announce(jobs, False)))
+    return None
 
-    def _insert(self, drafts: Sequence[Draft], tenant: str | None, now: int, session: SyncSide) -> str | None:
-        try:
-            jobs = insert(self._destination(session), drafts, tenant, now)
-        except StatementError as error:
-            error.hide_parameters = True  # they hold the jobs' secrets
-            raise
-        if isinstance(jobs, str):
-            return jobs
-        if self.store.durable and self.observers.watch_creation(jobs):
-            # A session that is bound to a connection may be only a part of that connection's transaction.
-            if isinstance(bind := bind_of(session), Connection):
-                announce = partial(self._announce_if_stored, jobs)
-                after_commit_attempt(bind).add(partial(off_the_loop, bind.connection.dbapi_connection, announce))
-            else:
-                after_commit(session).add(partial(self.announce, jobs))
-        return None
 
-    def _destination(self, session: SyncSide) -> NewJobs:
-        store, outbox = self.store, self.outbox
-        if not store.durable:
-            return _IntoMemory(store, after_commit(session), self)
-        connection = connection_of(session)
-        # The outbox is tried first, because the store may be down.
-        if outbox and outbox.store.description != store.description and (joined := join(outbox.store, connection)):
-            if bind_of(session) is connection:
-                outbox.relays_late, pending = True, after_commit_attempt(connection)
-            else:
-                pending = after_commit(session)
-            return _ThroughOutbox(store, pending, outbox, joined, connection.connection.dbapi_connection)
-        if joined := join(store, connection):
-            return joined
-        now_at = f" (it is {outbox.store.description})" if outbox else ""
-        raise elsewhere(store, "session=", f"set JOBKIT_OUTBOX_URL to it{now_at}")
+def _destination(creator: Creator, session: SyncSide) -> NewJobs:
+    store, outbox = creator.store, creator.outbox
+    if not store.durable:
+        return _IntoMemory(store, after_commit(session), creator)
+    connection = connection_of(session)
+    # The outbox is tried first, because the store may be down.
+    if outbox and outbox.store.description != store.description and (joined := join(outbox.store, connection)):
+        if bind_of(session) is connection:
+            outbox.relays_late, pending = True, after_commit_attempt(connection)
+        else:
+            pending = after_commit(session)
+        return _ThroughOutbox(store, pending, outbox, joined, connection.connection.dbapi_connection)
+    if joined := join(store, connection):
+        return joined
+    now_at = f" (it is {outbox.store.description})" if outbox else ""
+    raise elsewhere(store, "session=", f"set JOBKIT_OUTBOX_URL to it{now_at}")
 
-    def _announce_if_stored(self, jobs: Sequence[Job]) -> None:
-        first = [jobs[0].id]  # they are stored all or none
-        if (self.outbox and self.outbox.waiting(first)) or self.store.get(first):
-            self.announce(jobs)
+
+def _announce_if_stored(creator: Creator, jobs: Sequence[Job]) -> None:
+    first = [jobs[0].id]  # they are stored all or none
+    if (creator.outbox and creator.outbox.waiting(first)) or creator.store.get(first):
+        run_now(creator.announce(jobs, False))
 
 
 @dataclass
@@ -127,13 +118,11 @@ class _ThroughOutbox(_Deferred):
 
     def get(self, ids: Collection[str]) -> list[Job]:
         uncommitted = [job for job in self._uncommitted() if job.id in ids]
-        others = set(ids).difference(job.id for job in uncommitted)
-
-        def committed() -> list[Job]:
-            # No relay here, as the session may hold SQLite's write lock. Jobs leave the outbox, so it is read first.
-            return self.outbox.waiting(others) + self.store.get(others)
-
-        return uncommitted + (off_the_loop(self.dbapi_connection, committed) if others else [])
+        if not (others := set(ids).difference(job.id for job in uncommitted)):
+            return uncommitted
+        # No relay here, as the session may hold SQLite's write lock. Jobs leave the outbox, so it is read first.
+        committed = off_the_loop(self.dbapi_connection, lambda: self.outbox.waiting(others) + self.store.get(others))
+        return uncommitted + committed
 
     def __call__(self) -> None:
         if self.to_relay:
@@ -142,7 +131,7 @@ class _ThroughOutbox(_Deferred):
 
 @dataclass
 class _IntoMemory(_Deferred):
-    writer: SessionWriter
+    creator: Creator
 
     def insert(self, jobs: Sequence[Job]) -> str | None:
         keys = filter(None, (jobs[0].idempotency_key, jobs[0].unique_key))
@@ -159,5 +148,4 @@ class _IntoMemory(_Deferred):
 
     def __call__(self) -> None:
         if self.store.insert(self.jobs) is None:
-            self.writer.announce(self.jobs)
-            self.writer.workflows.settle(self.jobs)
+            self.creator.announce_and_settle(self.jobs)

@@ -40,24 +40,24 @@ class Clash(NamedTuple):
 
 def keys_to_keep(stored: Sequence[Schedule], live: Sequence[Registration]) -> set[str]:
     """The schedules that were added at run time, or that a live worker may have declared as they are stored."""
-    declared = {each for member in live for each in _declarations(member).items()}
+    declared = {each for worker in live for each in _declarations(worker).items()}
     return {s.key for s in stored if not s.declared or declared & {(s.key, Declaration.of(s)), (s.key, None)}}
 
 
 def clashes(store: Store, live: Sequence[Registration]) -> list[Clash]:
     """The schedules that some live worker declares in another way than is stored."""
-    declarers = {each: member for member in live for each in _declarations(member).values() if each}
+    declarers = {each: worker for worker in live for each in _declarations(worker).values() if each}
     entries = store.read(KIND, {each.key for each in declarers}) if declarers else []
     stored = {entry.key: Schedule.of(entry) for entry in entries}
     overruled = declarers.keys() - map(Declaration.of, stored.values())
     return sorted(_clash(stored[each.key], each, declarers[each]) for each in overruled if each.key in stored)
 
 
-def _clash(stored: Schedule, overruled: Declaration, member: Registration) -> Clash:
+def _clash(stored: Schedule, overruled: Declaration, worker: Registration) -> Clash:
     how = "with other arguments or options" if overruled.name == stored.name else f"for {overruled.name}"
     message = (
         f"The schedule {stored.id!r} enqueues {stored.name}. "
-        f"Worker {member.id} on {member.profile.host} declares it {how}, and that one does not fire."
+        f"Worker {worker.id} on {worker.profile.host} declares it {how}, and that one does not fire."
     )
     if stored.declared:
         fix = "Give each its own id, or each app its own namespace. During a deploy, this ends with the old workers."
@@ -66,9 +66,9 @@ def _clash(stored: Schedule, overruled: Declaration, member: Registration) -> Cl
     return Clash(stored.id, message, fix)
 
 
-def _declarations(member: Registration) -> dict[str, Declaration | None]:
+def _declarations(worker: Registration) -> dict[str, Declaration | None]:
     """`None` where a worker of an earlier release lists only the key."""
-    parts = (each.split(" ", 2) for each in member.profile.declared_schedules)
+    parts = (each.split(" ", 2) for each in worker.profile.declared_schedules)
     return {key: Declaration(key, *rest) if rest else None for key, *rest in parts}
 
 

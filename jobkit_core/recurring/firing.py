@@ -23,7 +23,6 @@ from jobkit_core.recurring.ticks import KIND, Schedule
 from jobkit_core.registry import JobType, Registry
 from jobkit_core.stores.contract import PAGE, Entry, Store, in_pages, pages_by_id, without_contents
 from jobkit_core.updater import Updater
-from jobkit_core.workflows.settling import Workflows
 
 log = logging.getLogger("jobkit")
 
@@ -38,7 +37,6 @@ class Firing:
     _schedules: Schedules
     _creator: Creator
     _updater: Updater
-    _workflows: Workflows
     _left_to_others: int = 0  # due schedules that this worker may not fire
 
     def fire_due(self, running_since: int) -> int | None:
@@ -55,8 +53,9 @@ class Firing:
         due = [(entry, Schedule.of(entry)) for entry in entries]
         own = [(entry, schedule) for entry, schedule in due if self._may_fire(schedule)]
         more_left, self._left_to_others = len(due) - len(own) > self._left_to_others, len(due) - len(own)
-        orphans = [(entry, each) for entry, each in due if each.declared and not self._may_fire(each)]
-        self._store.swap([replace(e, value=None) for e, each in orphans if now - each.next_run_at > _KEEP_ORPHANS])
+        overdue = [(entry, schedule) for entry, schedule in due if now - schedule.next_run_at > _KEEP_ORPHANS]
+        orphans = [entry for entry, schedule in overdue if schedule.declared and not self._may_fire(schedule)]
+        self._store.swap([replace(entry, value=None) for entry in orphans])
         if own:
             self._fire(own, running_since)
         return now if own or more_left else next((e.due_at for e in coming if (e.due_at or 0) > now), None)
@@ -68,7 +67,7 @@ class Firing:
         job.history = history.extended("", job.state, now, {"reason": "Triggered.", "actor": actor})
         self._store.insert([job])
         self._schedules.edit(schedule.key, lambda old: old and replace(old, last_job_id=job.id, last_run_at=now))
-        self._announce([job])
+        self._creator.announce_and_settle([job])
         self._retry_now([previous] if previous else [])
         return job.id
 
@@ -88,7 +87,8 @@ class Firing:
                 self._store.insert(jobs)
         for page in in_pages(due):
             lost = self._store.swap([schedule.entry(entry.version) for entry, schedule in page])
-            self._announce([job for entry, _ in page if entry.key not in lost for job in made[entry.key]])
+            fired = [job for entry, _ in page if entry.key not in lost for job in made[entry.key]]
+            self._creator.announce_and_settle(fired)
         self._retry_now(busy)
 
     def _advance(self, schedule: Schedule, previous: Job | None, now: int, running_since: int) -> list[Job]:
@@ -126,10 +126,6 @@ class Firing:
         # Only an unfinished job may be written back, so the others need not be kept whole.
         jobs = {job.id: without_contents(job) if job.state in FINISHED else job for page in found for job in page}
         return {key: jobs[job_id] for key, each in wanted.items() for job_id in reversed(each) if job_id in jobs}
-
-    def _announce(self, created: list[Job]) -> None:
-        run_now(self._creator.announce(created, False))
-        self._workflows.settle(created)
 
     def _retry_now(self, previous: list[Job]) -> None:
         """If a schedule's previous job is waiting for a retry, that retry runs in place of the tick."""

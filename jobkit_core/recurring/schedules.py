@@ -134,7 +134,7 @@ class Schedules:
 
     def list(self, tenant: str | None) -> list[RecurringInfo]:
         """Leaves out a declared schedule that neither this kit nor any live worker declares any more."""
-        alive = set(self.declared).union(*(member.profile.declared_schedules for member in self._workers.live()))
+        alive = set(self.declared).union(*(worker.profile.declared_schedules for worker in self._workers.live()))
         stored = {entry.key: Schedule.of(entry) for entry in self._store.read(KIND)}
         schedules = [*stored.values(), *filter(None, map(self._as_declared, self.declared.keys() - stored.keys()))]
         current = (each for each in schedules if not each.declared or each.key in alive)

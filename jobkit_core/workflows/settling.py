@@ -19,7 +19,7 @@ from jobkit_core.workflows import batches, conditions
 MAY_FOLLOW_PARENTS = (AWAITING, FAILED, CANCELLED)
 _MOST_PENDING = 10 * PAGE  # the rest keep their flag, for maintenance
 _MOST_LISTED = 8  # children in a parent's notes; beyond that, it takes a query for each parent to find them
-_SAMPLE = 20
+_SAMPLE = 20  # parents
 _MANY_MEMBERS = 100
 
 

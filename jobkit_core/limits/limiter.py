@@ -35,7 +35,7 @@ _RECHECK_HOLDERS = 2 * SECOND
 _MOST_REFUNDS = 16
 _STEPS_PER_WINDOW = 100  # starts are rounded up to these, which bounds an entry's size
 
-_Edit = Callable[["Usage", list[Permit]], int]
+_Edit = Callable[["Usage", list[Permit]], int]  # changes a limit's usage for some permits of one worker
 
 
 def recheck_delay(job: Job, now: int) -> int:

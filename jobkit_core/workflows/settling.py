@@ -47,8 +47,8 @@ class Workflows:
         # A batch that has the flag is written too, so that a worker that is about to clear it loses its write.
         stored, _ = write(self._store, [(batch, _flagged(batch, True)) for batch in self._store.get(crowded)])
         flagged = {new.id: new for _, new in stored}
-        spared = [(job, partial(_unflagged, end) if job.batch_id in flagged else end) for job, end in endings]
-        return spared, list(flagged.values())
+        endings = [(job, partial(_end_without_flag, end) if job.batch_id in flagged else end) for job, end in endings]
+        return endings, list(flagged.values())
 
     def settle_leftovers(self, spare_finished_after: int | None = None) -> bool:
         """Settles a page of the jobs that still have the flag. Returns whether anything changed."""
@@ -88,8 +88,8 @@ class _Settling:
 
     def _settle(self, jobs: list[Job]) -> None:
         """Reviews the jobs themselves, then their children, then their batches, and clears their flags."""
-        # Asked first: a member that ends after the review below may leave no flag of its own.
-        running = {job.id for job in jobs if job.is_batch and self._relies_on_its_flag(job)}
+        # Checked before the review: after `flag_batches`, a member may end without setting a flag of its own.
+        running = {job.id for job in jobs if job.is_batch and self._must_stay_flagged(job)}
         changed = self._review([job for job in jobs if job.notes or job.state == AWAITING or job.is_batch])
         jobs = [job for job in jobs if job.id not in changed]  # the changed ones are pending again
         parents = {job.id: job for job in jobs if job.notes and job.read_notes().get("watched")}
@@ -100,7 +100,7 @@ class _Settling:
         self._writes += len(cleared)
         self._add(self._changed_since(losers))
 
-    def _relies_on_its_flag(self, batch: Job) -> bool:
+    def _must_stay_flagged(self, batch: Job) -> bool:
         may_be_flagged = batch.state != SUCCEEDED and batch.read_notes().get("size", 0) >= _MANY_MEMBERS
         return may_be_flagged and bool(self._store.count(Query(batch_id=batch.id, states=(PROCESSING,)), cap=1))
 
@@ -142,6 +142,7 @@ class _Settling:
         return changed
 
     def _changed_since(self, losers: Sequence[Job]) -> list[Job]:
+        """Reads jobs again after their write lost. If one has not changed, its row must be locked."""
         versions = {job.id: job.version for job in losers}
         current = self._store.get(versions)
         if any(job.version == versions[job.id] for job in current):
@@ -205,7 +206,7 @@ def _flagged(job: Job, unsettled: bool) -> Job:
     return job
 
 
-def _unflagged(end: Transition, member: Job) -> Job | None:
+def _end_without_flag(end: Transition, member: Job) -> Job | None:
     if (ended := end(member)) and not (member.notes and member.read_notes().get("watched")):
         ended.unsettled = member.unsettled
     return ended

@@ -1,4 +1,4 @@
-"""Wakes this process's workers without a trip through the store."""
+"""Wakes this process's workers without a round trip to the store."""
 
 from collections.abc import Collection
 from typing import Protocol

@@ -33,7 +33,7 @@ class MemoryStore(Store):
         reset_after_fork(self)
 
     def after_fork(self) -> None:
-        self._lock = threading.RLock()
+        self._lock = threading.Lock()
 
     def now(self) -> int:
         return time.time_ns() // 1000
@@ -79,7 +79,7 @@ class MemoryStore(Store):
 
     def update(self, jobs: Sequence[Job]) -> set[str]:
         with self._lock:
-            lost = self.delete(jobs)
+            lost = self._remove_unchanged(jobs)
             for job in jobs:
                 if job.id not in lost:
                     stored = job.copy()
@@ -88,14 +88,8 @@ class MemoryStore(Store):
         return lost
 
     def delete(self, jobs: Sequence[Job]) -> set[str]:
-        lost = set()
         with self._lock:
-            for job in jobs:
-                if (stored := self._jobs.get(job.id)) and stored.version == job.version:
-                    self._remove(job.id)
-                else:
-                    lost.add(job.id)
-        return lost
+            return self._remove_unchanged(jobs)
 
     def get(self, ids: Collection[str]) -> list[Job]:
         with self._lock:
@@ -106,6 +100,10 @@ class MemoryStore(Store):
         key = attrgetter("run_at", "id") if query.order is Order.DUE else attrgetter("id")
         with self._lock:
             return [job.copy() for job in first(limit, self._matching(query), key=key)]
+
+    def sizes(self, ids: Collection[str]) -> dict[str, int]:
+        with self._lock:
+            return {job_id: self._jobs[job_id].characters for job_id in ids if job_id in self._jobs}
 
     def page(self, query: Query, limit: int, expected: int = 0) -> Page:
         return page_of(self.find(query, limit), limit)  # copies share their text, so they take little memory
@@ -161,6 +159,15 @@ class MemoryStore(Store):
             self._index[key].remove(job_id)
             if not self._index[key]:
                 del self._index[key]
+
+    def _remove_unchanged(self, jobs: Sequence[Job]) -> set[str]:
+        lost = set()
+        for job in jobs:
+            if (stored := self._jobs.get(job.id)) and stored.version == job.version:
+                self._remove(job.id)
+            else:
+                lost.add(job.id)
+        return lost
 
     def _matching(self, query: Query) -> Iterator[Job]:
         keys: list[_IndexKey] = [("state", state) for state in query.every_state]

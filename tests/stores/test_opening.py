@@ -217,8 +217,8 @@ def test_a_worker_and_a_client_carry_on_after_the_server_restarts(closing):
 
 def test_a_last_try_that_runs_out_of_time_does_not_hide_the_cause():
     def call():
-        raise OSError("read-only" if patience.remaining > 0.5 else "timed out")
+        raise OSError("read-only" if retrier.remaining > 0.5 else "timed out")
 
-    patience = Retrier("here", 1, lambda error: (Fault.BUSY, str(error)))
+    retrier = Retrier("here", 1, lambda error: (Fault.BUSY, str(error)))
     with pytest.raises(StoreUnavailable, match="read-only"):
-        patience.run(call)
+        retrier.run(call)

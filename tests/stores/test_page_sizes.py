@@ -1,4 +1,4 @@
-"""Claims and pages end at `PAGE_BYTES`, and what is built on them still meets every job in its turn."""
+"""Claims and pages end at `PAGE_BYTES`, and what is built on them still sees every job, in order."""
 
 import random
 from collections import Counter

@@ -113,26 +113,23 @@ def diagnose(error: Exception) -> tuple[Fault, str] | None:
         return None
     details = found if isinstance(found := getattr(error, "details", None), dict) else {}
     code = getattr(error, "code", None)
-    message = details.get("errmsg") or str(error)
+    text = details.get("errmsg") or str(error)
     # What follows these words is the whole command, with the jobs' arguments, or the driver's view of the servers.
     for rest in (" { ", " (configured timeouts", ", Timeout:", ", full error"):
-        message = message.partition(rest)[0].rstrip(".")
-    if code == _AUTHENTICATION_FAILED or "bad auth" in message:
-        return Fault.REFUSED, f"{message}. Check the user, password and authSource in url."
+        text = text.partition(rest)[0].rstrip(".")
+    if code == _AUTHENTICATION_FAILED or "bad auth" in text:
+        return Fault.REFUSED, f"{text}. Check the user, password and authSource in url."
     if code in (_UNAUTHORIZED, _ATLAS_REFUSAL):
-        return (
-            Fault.REFUSED,
-            f"{message}. Check the user and database name in url, and grant that user readWrite on it.",
-        )
+        return Fault.REFUSED, f"{text}. Check the user and database name in url, and grant that user readWrite on it."
     if code in _RACES or isinstance(error, errors.InvalidOperation):  # another thread closed the client
-        return Fault.BUSY, f"{message}."
-    if "wire version" in message:  # PyMongo's own check, which names both versions
-        return Fault.REFUSED, f"{message}. Upgrade the older of the two."
-    if "CERTIFICATE_VERIFY_FAILED" in message:
-        return Fault.REFUSED, f"{message}. {advice.trust_authority('tlsCAFile')}"
+        return Fault.BUSY, f"{text}."
+    if "wire version" in text:  # PyMongo's own check, which names both versions
+        return Fault.REFUSED, f"{text}. Upgrade the older of the two."
+    if "CERTIFICATE_VERIFY_FAILED" in text:
+        return Fault.REFUSED, f"{text}. {advice.trust_authority('tlsCAFile')}"
     if code in _NOT_PRIMARY or isinstance(error, errors.NotPrimaryError):
-        return Fault.AWAY, f"{message}. Name the replica set's members in url, without directConnection."
+        return Fault.AWAY, f"{text}. Name the replica set's members in url, without directConnection."
     away = errors.ConnectionFailure | errors.ConfigurationError | errors.WriteConcernError
     if isinstance(error, away) or error.timeout or details.get("writeConcernErrors") or code in _SHUTTING_DOWN:
-        return Fault.AWAY, f"{message}. {advice.CHECK_SERVER}"
-    return Fault.REFUSED, f"{message}."
+        return Fault.AWAY, f"{text}. {advice.CHECK_SERVER}"
+    return Fault.REFUSED, f"{text}."

@@ -53,20 +53,20 @@ def check_server(info: dict[str, str]) -> None:
 def diagnose(error: Exception) -> tuple[Fault, str] | None:
     if not isinstance(error, redis.RedisError):
         return None
-    message = str(error).partition(" script: ")[0].rstrip(".")
+    text = str(error).partition(" script: ")[0].rstrip(".")
     if isinstance(error, exceptions.AuthenticationError):
-        return Fault.REFUSED, f"{message}. {advice.CHECK_LOGIN}"
+        return Fault.REFUSED, f"{text}. {advice.CHECK_LOGIN}"
     if isinstance(error, MasterNotFoundError):
-        return Fault.AWAY, f"{message}. Check the sentinels, the service's name, and any ?sentinel_password= in url."
-    if known := _ADVICE.get("NOPERM" if "ACL" in message or "can't run this command" in message else _code(error)):
-        return known[0], f"{message}. {known[1]}"
-    if "DB index" in message:
-        return Fault.REFUSED, f"{message}. Check the database number in url."
-    if "certificate" in message.lower():
-        return Fault.REFUSED, f"{message}. {advice.trust_authority('ssl_ca_certs')}"
+        return Fault.AWAY, f"{text}. Check the sentinels, the service's name, and any ?sentinel_password= in url."
+    if known := _ADVICE.get("NOPERM" if "ACL" in text or "can't run this command" in text else _code(error)):
+        return known[0], f"{text}. {known[1]}"
+    if "DB index" in text:
+        return Fault.REFUSED, f"{text}. Check the database number in url."
+    if "certificate" in text.lower():
+        return Fault.REFUSED, f"{text}. {advice.trust_authority('ssl_ca_certs')}"
     if isinstance(error, redis.ConnectionError | redis.TimeoutError):
-        return Fault.AWAY, f"{message}. {advice.CHECK_SERVER}"
-    return Fault.REFUSED, f"{message}."
+        return Fault.AWAY, f"{text}. {advice.CHECK_SERVER}"
+    return Fault.REFUSED, f"{text}."
 
 
 def _code(error: redis.RedisError) -> str:

@@ -13,7 +13,7 @@ from sqlalchemy.orm import Session, scoped_session
 from jobkit_core.concurrency.threads import Loops, blocking, running_loop
 from jobkit_core.model.errors import ConfigurationError, InvalidJob
 from jobkit_core.stores.contract import Joined, Store
-from jobkit_core.stores.sql import sqlite_sessions
+from jobkit_core.stores.sql.sqlite import sessions as sqlite_sessions
 
 T = TypeVar("T")
 SyncSide = Session | Connection

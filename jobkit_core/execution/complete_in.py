@@ -17,7 +17,7 @@ from jobkit_core.model.errors import ConfigurationError, JobCancelled
 from jobkit_core.model.job import Job
 from jobkit_core.model.transitions import Outcome
 from jobkit_core.stores.contract import Jobs, Store
-from jobkit_core.stores.sql.sqlite_sessions import begins_without_the_write_lock
+from jobkit_core.stores.sql.sqlite.sessions import begins_without_the_write_lock
 from jobkit_core.updater import LOCKED_PAUSE, Change, Changed, reapply
 
 log = logging.getLogger("jobkit")

@@ -20,15 +20,15 @@ class _Kind(NamedTuple):
     drivers: tuple[str, ...] = ()
 
 
-_PORTABLE = _Kind("sql.portable", "PortableStore")
-_POSTGRES = _Kind("sql.postgres", "PostgresStore", "postgres", ("psycopg",))
+_GENERIC = _Kind("sql.store", "SqlStore")
+_POSTGRES = _Kind("sql.postgres.dialect", "postgres_store", "postgres", ("psycopg",))
 _REDIS = _Kind("redis.store", "RedisStore", "redis", ("redis", "hiredis"))
 _KINDS = {
     "memory": _Kind("memory", "MemoryStore"),
-    "sqlite": _Kind("sql.sqlite", "SqliteStore"),
+    "sqlite": _Kind("sql.sqlite.dialect", "sqlite_store"),
     **dict.fromkeys(("postgresql", "postgres"), _POSTGRES),
-    **dict.fromkeys(("mysql", "mariadb"), _Kind("sql.mysql", "MySqlStore", "mysql", ("pymysql",))),
-    "mssql": _PORTABLE,
+    **dict.fromkeys(("mysql", "mariadb"), _Kind("sql.mysql.dialect", "mysql_store", "mysql", ("pymysql",))),
+    "mssql": _Kind("sql.generic.sql_server", "sql_server_store"),
     **dict.fromkeys(("redis", "rediss", "valkey", "valkeys"), _REDIS),
     "mongodb": _Kind("mongo.store", "MongoStore", "mongo", ("pymongo",)),
 }
@@ -92,7 +92,7 @@ def _kind(scheme: str) -> _Kind:
     if scheme in _KINDS:
         return _KINDS[scheme]
     if importlib.metadata.entry_points(group="sqlalchemy.dialects", name=scheme):
-        return _PORTABLE
+        return _GENERIC
     fix = f"Write it as {_SPELLED_OTHERWISE[scheme]}." if scheme in _SPELLED_OTHERWISE else _SCHEMES
     raise ConfigurationError(f"The setting url has the unknown scheme {scheme!r}. {fix}")
 

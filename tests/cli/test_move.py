@@ -6,7 +6,7 @@ from click.testing import CliRunner
 
 from jobkit_core import JobKit, Rate, Recurring, job
 from jobkit_core.cli import main
-from jobkit_core.stores.sql.sqlite import SqliteStore
+from jobkit_core.stores.sql.store import SqlStore
 from tests.support.kits import Other, Task, fail, handler_for, states
 from tests.support.stores import on_durable_stores
 
@@ -80,14 +80,14 @@ def test_a_move_that_was_cut_short_is_finished_by_the_next(kit_on, monkeypatch, 
     old, new = kit_on(OLD), kit_on(NEW)
     old.jobs.enqueue(Task(), idempotency_key="key")
     old.jobs.enqueue_many([Task()] * 1001)
-    before, real = contents(old), getattr(SqliteStore, step)
+    before, real = contents(old), getattr(SqlStore, step)
 
     def once(store, jobs):
         real(store, jobs)
         raise ConnectionError
 
     with monkeypatch.context() as patch, pytest.raises(ConnectionError):
-        patch.setattr(SqliteStore, step, once)
+        patch.setattr(SqlStore, step, once)
         move(OLD, NEW)
     move(OLD, NEW)
     assert (contents(new), old.jobs.count()) == (before, 0)
@@ -104,15 +104,15 @@ def test_what_the_new_store_got_meanwhile_stays_and_no_job_is_lost_to_it(kit_on)
 
 
 def test_a_job_that_is_enqueued_during_the_move_is_kept_and_reported(kit_on, monkeypatch):
-    old, new, real = kit_on(OLD), kit_on(NEW), SqliteStore.insert
+    old, new, real = kit_on(OLD), kit_on(NEW), SqlStore.insert
     old.jobs.enqueue(Task())
 
     def insert(store, jobs):
-        monkeypatch.setattr(SqliteStore, "insert", real)
+        monkeypatch.setattr(SqlStore, "insert", real)
         old.jobs.enqueue(Task("late"))
         return real(store, jobs)
 
-    monkeypatch.setattr(SqliteStore, "insert", insert)
+    monkeypatch.setattr(SqlStore, "insert", insert)
     with pytest.raises(ClickException, match="holds 1 more"):
         move(OLD, NEW)
     assert [[each.args["name"] for each in kit.jobs.find()] for kit in (old, new)] == [["late"], ["task"]]

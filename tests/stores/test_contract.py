@@ -1,7 +1,7 @@
 import pytest
 
 from jobkit_core.settings import Settings
-from jobkit_core.stores.sql.portable import PortableStore
+from jobkit_core.stores.sql.store import SqlStore
 from jobkit_core.stores.suite import StoreContract
 from tests.support.sql import sync_url
 from tests.support.stores import STORES, only_on
@@ -15,7 +15,7 @@ class TestContract(StoreContract):
 
 
 @only_on("sqlite", "postgres", "mysql")
-class TestPortableSql(StoreContract):
+class TestGenericSql(StoreContract):
     @pytest.fixture
     def store(self, url, tmp_path, closing):
-        return closing(PortableStore(Settings(url=sync_url(url), store_timeout=100), tmp_path))
+        return closing(SqlStore(Settings(url=sync_url(url), store_timeout=100), tmp_path))

@@ -102,7 +102,7 @@ def enqueue():
 
 jobs.enqueue(Quick())
 write = kit.runtime.store._connections.write
-threading.Thread(target=write, args=(lambda run: writing.set() or forked.wait(), True), daemon=True).start()
+threading.Thread(target=lambda: write(lambda run: writing.set() or forked.wait(), atomic=True), daemon=True).start()
 writing.wait()
 finish(in_child(enqueue))
 forked.set()

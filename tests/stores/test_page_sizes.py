@@ -11,7 +11,7 @@ from jobkit_core.settings import Settings
 from jobkit_core.stores.contract import LONG_FIELDS, PAGE_BYTES, Claim, Store, pages, pages_by_id
 from jobkit_core.stores.memory import MemoryStore
 from jobkit_core.stores.query import Order, Query
-from jobkit_core.stores.sql.portable import PortableStore
+from jobkit_core.stores.sql.store import SqlStore
 from jobkit_core.stores.suite import NOW, sample_job
 from jobkit_core.worker.picker import Picker
 from tests.support.sql import sync_url
@@ -86,10 +86,10 @@ class TestEveryStore(Bounded):
 
 
 @only_on("sqlite")
-class TestPortableSql(Bounded):
+class TestGenericSql(Bounded):
     @pytest.fixture
     def store(self, url, tmp_path, closing):
-        return closing(PortableStore(Settings(url=sync_url(url)), tmp_path))
+        return closing(SqlStore(Settings(url=sync_url(url)), tmp_path))
 
 
 class TestAStoreWithoutTheOptionalMethods(Bounded):

@@ -4,7 +4,7 @@ from sqlalchemy.orm import Session
 
 from jobkit_core import ConfigurationError, StoreUnavailable
 from jobkit_core.stores.query import Order, Query
-from jobkit_core.stores.sql import postgres_floor
+from jobkit_core.stores.sql.postgres import floor
 from jobkit_core.stores.suite import sample_job
 from tests.support.kits import Task, eventually
 from tests.support.sql import User
@@ -83,14 +83,14 @@ def test_a_session_in_autocommit_mode_is_refused(make_kit, engine):
         assert jobs.count() == 0
 
 
-def test_while_looks_are_slow_an_old_job_is_found_at_once_by_its_writer_and_soon_by_others(make_kit, monkeypatch):
-    monkeypatch.setattr(postgres_floor, "_SLOW_LOOK", 0)
-    monkeypatch.setattr(postgres_floor, "_LOOKS_IN_NEED", 3600)
+def test_while_probes_are_slow_an_old_job_is_found_at_once_by_its_writer_and_soon_by_others(make_kit, monkeypatch):
+    monkeypatch.setattr(floor, "_SLOW_PROBE", 0)
+    monkeypatch.setattr(floor, "_PAUSE_WHEN_SLOW", 3600)
     writer, other, newcomer = (make_kit().runtime.store for _ in range(3))
     assert writer.heads() == other.heads() == []
     writer.insert([sample_job(queue="old", run_at=1), sample_job(queue="new", run_at=writer.now())])
     assert [len(store.heads()) for store in (writer, other, newcomer)] == [2, 1, 2]
-    monkeypatch.setattr(postgres_floor, "_LOOKS_IN_NEED", 0)
+    monkeypatch.setattr(floor, "_PAUSE_WHEN_SLOW", 0)
     late = make_kit().runtime.store
     late.heads()
     writer.insert([sample_job(queue="older", run_at=0)])
@@ -110,7 +110,7 @@ def test_a_page_of_a_backlog_that_the_statistics_have_missed_is_not_sorted(make_
 
 def test_a_caller_does_not_wait_for_the_wake_up_that_it_sends(make_kit, postgres, database, monkeypatch):
     kit = make_kit()
-    monkeypatch.setattr(kit.runtime.store, "_notification", iter(["SELECT pg_sleep(3600)", None]).__next__)
+    monkeypatch.setattr(kit.runtime.store._connections, "_notification", iter(["SELECT pg_sleep(3600)", None]).__next__)
     kit.jobs.enqueue(Task())
     kit.jobs.enqueue(Task())
     others = f"FROM pg_stat_activity WHERE datname = '{database}' AND application_name = 'jobkit'"

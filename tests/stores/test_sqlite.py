@@ -34,7 +34,7 @@ def test_the_log_is_folded_into_the_file_as_it_grows(make_kit, url):
 def test_a_page_that_is_too_large_for_one_value_is_still_read(make_kit):
     kit = make_kit()
     ids = kit.jobs.enqueue_many([Task("x" * 10_000)] * 20)
-    reads = kit.runtime.store._connections.reads
+    reads = kit.runtime.store._connections.engine
     event.listen(reads, "checkout", lambda connection, *_: connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, 100_000))
     assert [job.id for job in kit.jobs.find()] == ids[::-1]
 

@@ -1,1 +1,1 @@
-"""SQL stores: a shared core, and one small file per dialect."""
+"""The SQL store. Each database has a folder with its `Connections` and its `Dialect`."""

@@ -1,4 +1,8 @@
-"""SQLAlchemy engines that keep their connections by the same rules as every other store."""
+"""SQLAlchemy engines that keep their connections in JobKit's own pool, as every other store does.
+
+SQLAlchemy has no public interface for a custom pool, so this uses three private methods of `Pool`.
+pyproject.toml bounds its version for that reason, and tests/stores/test_private_apis.py checks them.
+"""
 
 from collections.abc import Callable
 from typing import Any, Self

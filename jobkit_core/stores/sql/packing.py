@@ -1,4 +1,4 @@
-"""Turns many rows into the parameters of one statement.
+"""Splits jobs into batches, and turns a batch into the parameters of one statement.
 
 Unpacking JSON is the larger part of a batched write, and most columns are alike throughout a batch. So only
 those that vary go into the JSON array. The others are one parameter each, or a plain NULL.
@@ -9,22 +9,29 @@ from functools import lru_cache
 from itertools import compress
 from operator import attrgetter
 from types import NoneType
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic_core import to_json
 
 from jobkit_core.model.job import Job
 
+T = TypeVar("T")
+
 NULL, SAME, VARIES = "-", "=", "*"
+id_and_version = attrgetter("id", "version")
 
 _BATCH_ROWS = 5000
 _PARAMETERS = [f"p{position}" for position in range(64)]
 
 
+def chunks(items: Sequence[T], size: int) -> Iterator[Sequence[T]]:
+    return (items[start : start + size] for start in range(0, len(items), size))
+
+
 def batches(
     jobs: Sequence[Job], characters: int, size_of: Callable[[Job], int] = attrgetter("characters")
 ) -> Iterator[Sequence[Job]]:
-    """Runs of jobs, each ending with the one that takes it past `characters`."""
+    """A batch ends once the total size of its jobs exceeds `characters`."""
     start = size = 0
     for end, job in enumerate(jobs, 1):
         size += size_of(job)

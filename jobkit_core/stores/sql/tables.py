@@ -1,38 +1,15 @@
 """The three tables of a namespace."""
 
-from functools import reduce
-from operator import add
+from enum import Enum
 from typing import Any
 
-from sqlalchemy import (
-    BigInteger,
-    Boolean,
-    Column,
-    ColumnElement,
-    Computed,
-    Dialect,
-    Index,
-    Integer,
-    LargeBinary,
-    MetaData,
-    String,
-    Table,
-    Text,
-    TextClause,
-    Unicode,
-    UnicodeText,
-    cast,
-    func,
-    literal_column,
-    select,
-    text,
-    true,
-)
+import sqlalchemy as sa
+from sqlalchemy import BigInteger, Column, Index, Integer, Table, Text, text
 from sqlalchemy.dialects.mysql import LONGTEXT
+from sqlalchemy.sql import visitors
 from sqlalchemy.types import TypeEngine
 
-from jobkit_core.stores.contract import LONG_FIELDS
-
+FORMAT_ENTRY = "format"
 NOT_ENQUEUED = "state <> 'enqueued'"
 
 _BY_CODE_POINT = "Latin1_General_100_BIN2"
@@ -46,16 +23,16 @@ _MYSQL_OPTIONS: dict[str, Any] = {
 
 def _label(length: int) -> TypeEngine[str]:
     """Text that sorts and compares by its bytes."""
-    utf16 = Unicode(2 * length, collation=_BY_CODE_POINT)
-    return String(length).with_variant(Text(collation="C"), "postgresql").with_variant(utf16, "mssql")
+    utf16 = sa.Unicode(2 * length, collation=_BY_CODE_POINT)
+    return sa.String(length).with_variant(Text(collation="C"), "postgresql").with_variant(utf16, "mssql")
 
 
 def _long(postgres_collation: str | None = None) -> TypeEngine[str]:
     return (
-        UnicodeText()
+        sa.UnicodeText()
         .with_variant(Text(collation=postgres_collation), "postgresql")
         .with_variant(LONGTEXT(), "mysql")
-        .with_variant(Unicode(collation=_BY_CODE_POINT), "mssql")
+        .with_variant(sa.Unicode(collation=_BY_CODE_POINT), "mssql")
     )
 
 
@@ -64,22 +41,20 @@ def _searched() -> TypeEngine[str]:
     return _long("C")
 
 
-def _length(column: Column[str], dialect: str) -> ColumnElement[int]:
-    """In bytes where that is quicker, as counting characters means decoding the text."""
-    length: ColumnElement[int]
-    if dialect == "sqlite":
-        length = func.length(cast(column, LargeBinary))
-    else:
-        length = func.octet_length(column) if dialect in ("postgresql", "mysql") else func.char_length(column)
-    return func.coalesce(length, literal_column("0"), type_=Integer)
+class Indexes(Enum):
+    """How a database keeps the jobs that an index is not for out of it."""
+
+    PARTIAL = "with a WHERE clause"
+    COMPUTED = "by indexing a computed column that is NULL, and so never changes, for those jobs"
+    WHOLE = "it does not"
 
 
 class Tables:
-    def __init__(self, namespace: str, schema: str | None, dialect: str) -> None:
+    def __init__(self, namespace: str, schema: str | None, indexes: Indexes) -> None:
         self.namespace = namespace
-        self.dialect = dialect
-        self.has_partial_indexes = dialect in ("postgresql", "sqlite")
-        self.metadata = MetaData(schema=schema)
+        self.has_partial_indexes = partial = indexes is Indexes.PARTIAL
+        self.has_computed_columns = indexes is Indexes.COMPUTED
+        self.metadata = sa.MetaData(schema=schema)
         self.jobs = jobs = Table(
             f"{namespace}_jobs",
             self.metadata,
@@ -92,7 +67,7 @@ class Tables:
             Column("attempts", Integer, nullable=False),
             Column("owner", _label(255)),
             Column("token", _label(32)),
-            Column("unsettled", Boolean, nullable=False),
+            Column("unsettled", sa.Boolean, nullable=False),
             Column("parked_on", _label(32)),
             Column("unique_key", _label(32)),
             Column("result", _long()),
@@ -131,21 +106,19 @@ class Tables:
             **_MYSQL_OPTIONS,
         )
         c = jobs.c
-        self.whole_jobs = select(*c)
-        self.size: ColumnElement[int] = reduce(add, (_length(c[field], dialect) for field in LONG_FIELDS))
-        partial = self.has_partial_indexes
+        self.whole_jobs = sa.select(*c)
         # SQLite uses a partial index only for a condition that is spelled like its own.
-        self.is_unsettled: ColumnElement[bool] = literal_column("unsettled") if partial else c.unsettled == true()
+        self.is_unsettled: Any = sa.literal_column("unsettled") if partial else c.unsettled == sa.true()
         self.ready_queue = self._only("ready_queue", c.queue, "state = 'enqueued'")
         self.due_at = self._only("due_at", c.run_at, "state = 'scheduled'")
         self.batch_state = self._only("batch_state", c.state, "batch_id IS NOT NULL")
         self.tenant_state = self._only("tenant_state", c.state, "tenant IS NOT NULL")
         # A plain job pays for two indexes at most, whatever its state.
-        whole = not partial and dialect != "mysql"
         in_order = (self.ready_queue, c.priority.desc(), c.run_at, c.id)
-        self.ready = self._index("ready", "state = 'enqueued'", *([c.state] if whole else []), *in_order)
+        by_state = [c.state] if indexes is Indexes.WHOLE else []
+        self.ready = self._index("ready", "state = 'enqueued'", *by_state, *in_order)
         self._index("state", NOT_ENQUEUED, c.state, c.id)
-        self._index("due", "state = 'scheduled'", *([] if dialect == "mysql" else [c.state]), self.due_at)
+        self._index("due", "state = 'scheduled'", *([] if self.has_computed_columns else [c.state]), self.due_at)
         self._index("unsettled", "unsettled", *(() if partial else (c.unsettled,)), c.id)
         self._index("parked", "parked_on IS NOT NULL", c.parked_on, c.id)
         self._index("batch", "batch_id IS NOT NULL", c.batch_id, self.batch_state, c.id)
@@ -157,23 +130,11 @@ class Tables:
         has_due, e = text("due_at IS NOT NULL"), self.entries.c
         Index(f"{namespace}_entries_due", e.kind, e.due_at, e.name, postgresql_where=has_due, sqlite_where=has_due)
 
-    def tuning(self, dialect: Dialect) -> list[TextClause]:
-        if self.dialect != "postgresql":
-            return []
-        # Claims walk past dead index entries, so vacuum by their number and not by their share.
-        options = "autovacuum_vacuum_scale_factor = 0.01, autovacuum_vacuum_threshold = 10000"
-        # The first claims of a backlog would otherwise split every page of the primary key, as each adds an entry.
-        key = name_in_text(Table(f"{self.jobs.name}_pkey", MetaData(self.metadata.schema)), dialect)
-        return [
-            text(f"ALTER TABLE {name_in_text(self.jobs, dialect)} SET ({options})"),
-            text(f"ALTER INDEX IF EXISTS {key} SET (fillfactor = 45)"),
-        ]
-
     def _only(self, name: str, column: Column[Any], where: str) -> Column[Any]:
-        """MySQL has no partial indexes. It indexes a copy that is NULL, and so never changes, for other jobs."""
-        if self.dialect != "mysql":
+        """What to index in place of the column, for the jobs that match `where`."""
+        if not self.has_computed_columns:
             return column
-        copy = Column(name, column.type, Computed(f"CASE WHEN {where} THEN {column.name} END", persisted=True))
+        copy = Column(name, column.type, sa.Computed(f"CASE WHEN {where} THEN {column.name} END", persisted=True))
         self.jobs.append_column(copy)
         return copy
 
@@ -188,6 +149,17 @@ class Tables:
         )
 
 
-def name_in_text(table: Table, dialect: Dialect) -> str:
-    """The table's name as `text()` needs it."""
-    return dialect.identifier_preparer.format_table(table).replace("%%", "%").replace(":", "\\:")
+def exists(connection: sa.Connection, table: Table) -> bool:
+    return sa.inspect(connection).has_table(table.name, schema=table.schema)
+
+
+def shareable(statement: sa.Select[Any]) -> sa.Select[Any]:
+    """CPython 3.11 can crash when two threads are the first to ask for an object's `__dict__`.
+
+    SQLAlchemy asks for that of every part of a statement at its first run, so ask here, on one thread.
+    """
+    for part in visitors.iterate(statement):
+        for each in (part, *part.c) if isinstance(part, sa.FromClause) else (part,):
+            vars(each)
+            vars(getattr(each, "type", each))
+    return statement

@@ -1,18 +1,23 @@
 """Connections to MySQL and MariaDB that never wait past `store_timeout`, and what their errors mean."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import pymysql
-from sqlalchemy import URL, Connection, Engine, ExceptionContext, event
+from sqlalchemy import Connection, ExceptionContext, event, text
 from sqlalchemy.exc import DBAPIError
 
 from jobkit_core.model.errors import ConfigurationError
+from jobkit_core.model.job import Job
+from jobkit_core.settings import Settings
 from jobkit_core.stores import advice
 from jobkit_core.stores.retries import Fault
 from jobkit_core.stores.sql.engines import pooled_engine
-from jobkit_core.stores.sql.mysql_urls import connection_parameters
+from jobkit_core.stores.sql.generic.connections import Connections, T
+from jobkit_core.stores.sql.mysql.timeouts import TimedConnection
+from jobkit_core.stores.sql.mysql.urls import connection_parameters
 
 _OLDEST = {"MySQL": (8, 0, 21), "MariaDB": (10, 8)}
 _SMALLEST_PACKET = 16 * 2**20
@@ -47,39 +52,74 @@ _SESSION = (
 )
 
 
-def mysql_engine(url: URL, remaining: Callable[[], float]) -> Engine:
-    parameters = connection_parameters(url)
+class MySqlConnections(Connections):
+    def __post_init__(self) -> None:
+        self._parameters = connection_parameters(self.url)
+        if not self.url.database:
+            raise ConfigurationError("The setting url names no database. End it with one, as in mysql://host/app.")
+        # Full names keep the statements right on a user's connection.
+        self.schema = self.settings.sql_schema or self.url.database
+        options = {"isolation_level": "AUTOCOMMIT", "skip_autocommit_rollback": True}
+        self.engine = pooled_engine("mysql+pymysql://", _check_is_primary, creator=lambda: self._connect(), **options)
+        event.listen(self.engine, "handle_error", _leave_a_replica)
 
-    class Timed(pymysql.Connection):
-        # The driver looks at these before each read and write.
-        _read_timeout = _write_timeout = property(lambda self: remaining(), lambda self, value: None)
-
-    def connect() -> Timed:
-        connection = Timed(
-            **{**parameters, "connect_timeout": remaining()},
-            charset="utf8mb4",
-            autocommit=True,
-            sql_mode="STRICT_ALL_TABLES,NO_ENGINE_SUBSTITUTION",
+    def _connect(self) -> TimedConnection:
+        strict = "STRICT_ALL_TABLES,NO_ENGINE_SUBSTITUTION"
+        connection = TimedConnection(
+            self.retrier, **self._parameters, charset="utf8mb4", autocommit=True, sql_mode=strict
         )
         with connection.cursor() as cursor:
             # Without gap locks, claims and inserts never wait for each other.
             cursor.execute("SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED")
-            cursor.execute(_SESSION, [math.ceil(remaining())])
+            cursor.execute(_SESSION, [math.ceil(self.retrier.remaining)])
         _check_is_primary(connection)
         return connection
 
-    engine = pooled_engine(
-        "mysql+pymysql://",
-        _check_is_primary,
-        creator=connect,
-        isolation_level="AUTOCOMMIT",
-        skip_autocommit_rollback=True,
-    )
-    event.listen(engine, "handle_error", _leave_a_replica)
-    return engine
+    @contextmanager
+    def connect_to_open(self, settings: Settings) -> Iterator[Connection]:
+        with self.connect() as connection:
+            _check_server(connection)
+            yield connection
+
+    def _write_once(self, work: Callable[[Connection], T], atomic: bool, written: Sequence[Job]) -> T:
+        with self.connect() as connection:
+            try:
+                connection.exec_driver_sql("START TRANSACTION")
+                answer = work(connection)
+                connection.exec_driver_sql("COMMIT")
+            except BaseException:
+                connection.invalidate()  # rolls back, even after a reply that was cut short
+                raise
+        return answer
+
+    def read_clock(self) -> int:
+        statement = text("SELECT TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6))")
+        return int(self.read(lambda connection: connection.execute(statement).scalar_one()))
+
+    def review(self) -> list[tuple[str, str]]:
+        statement = text("SELECT @@innodb_flush_log_at_trx_commit, @@log_bin, @@sync_binlog")
+        flush, has_binlog, sync_binlog = self.read(lambda connection: connection.execute(statement).one())
+        unsafe = {} if flush in (1, 3) else {"innodb_flush_log_at_trx_commit": flush}
+        if has_binlog and sync_binlog != 1:  # recovery rolls back what the binary log lacks
+            unsafe["sync_binlog"] = sync_binlog
+        return [
+            (f"The server runs with {name} = {value}, so a power cut can lose the newest jobs.", f"Set {name} = 1.")
+            for name, value in unsafe.items()
+        ]
+
+    def diagnose(self, error: Exception) -> tuple[Fault, str] | None:
+        cause = error.orig if isinstance(error, DBAPIError) else error
+        if not isinstance(cause, pymysql.Error) or not cause.args:
+            return None
+        said = str(cause.args[-1] or "the connection is closed").rstrip(".")
+        if "CERTIFICATE_VERIFY_FAILED" in said:
+            return Fault.REFUSED, f"{said}. {advice.trust_authority('ssl_ca')}"
+        if known := _ADVICE.get(cause.args[0]):
+            return known[0], f"{said}. {known[1]}"
+        return (Fault.REFUSED, f"{said}.") if isinstance(cause, pymysql.OperationalError) else None
 
 
-def check_server(connection: Connection) -> None:
+def _check_server(connection: Connection) -> None:
     dialect = connection.dialect
     server = "MariaDB" if getattr(dialect, "is_mariadb", False) else "MySQL"
     if (version := dialect.server_version_info or ()) < _OLDEST[server]:
@@ -99,19 +139,6 @@ def check_server(connection: Connection) -> None:
         ) from None
 
 
-def risks(connection: Connection) -> list[tuple[str, str]]:
-    flush, has_binlog, sync_binlog = connection.exec_driver_sql(
-        "SELECT @@innodb_flush_log_at_trx_commit, @@log_bin, @@sync_binlog"
-    ).one()
-    unsafe = {} if flush in (1, 3) else {"innodb_flush_log_at_trx_commit": flush}
-    if has_binlog and sync_binlog != 1:  # recovery rolls back what the binary log lacks
-        unsafe["sync_binlog"] = sync_binlog
-    return [
-        (f"The server runs with {name} = {value}, so a power cut can lose the newest jobs.", f"Set {name} = 1.")
-        for name, value in unsafe.items()
-    ]
-
-
 def _check_is_primary(connection: Any) -> None:
     """A demoted primary goes on taking the writes of a user with SUPER or READ ONLY ADMIN, and they are lost."""
     with connection.cursor() as cursor:
@@ -126,15 +153,3 @@ def _leave_a_replica(context: ExceptionContext) -> None:
     """A demoted primary keeps its connections. New ones look the host up again."""
     if next(iter(context.original_exception.args), None) in _READ_ONLY:
         context.is_disconnect = True
-
-
-def diagnose(error: Exception) -> tuple[Fault, str] | None:
-    cause = error.orig if isinstance(error, DBAPIError) else error
-    if not isinstance(cause, pymysql.Error) or not cause.args:
-        return None
-    said = str(cause.args[-1] or "the connection is closed").rstrip(".")
-    if "CERTIFICATE_VERIFY_FAILED" in said:
-        return Fault.REFUSED, f"{said}. {advice.trust_authority('ssl_ca')}"
-    if known := _ADVICE.get(cause.args[0]):
-        return known[0], f"{said}. {known[1]}"
-    return (Fault.REFUSED, f"{said}.") if isinstance(cause, pymysql.OperationalError) else None

@@ -9,10 +9,9 @@ from sqlalchemy.orm import Session
 from jobkit_core import ConfigurationError, JobKit, StoreUnavailable
 from jobkit_core.settings import Settings
 from jobkit_core.stores import urls
-from jobkit_core.stores.sql.portable import PortableStore
-from jobkit_core.stores.sql.portable_connections import sql_server_risks
-from jobkit_core.stores.sql.selects import Selects
-from jobkit_core.stores.sql.tables import Tables
+from jobkit_core.stores.sql.generic.dialect import Dialect
+from jobkit_core.stores.sql.generic.sql_server import sql_server_risks, sql_server_store
+from jobkit_core.stores.sql.store import SqlStore
 from jobkit_core.stores.suite import StoreContract, sample_job
 from tests.support.kits import PATIENCE, Task
 from tests.support.network import free_port
@@ -34,11 +33,9 @@ def test_every_statement_of_the_contract_compiles_for_sql_server(tmp_path, closi
             compiled.add(str(statement.compile(dialect=dialect, column_keys=list(many[0] if many else one))))
 
     for name in (name for name in vars(StoreContract) if name.startswith("test_") and "large" not in name):
-        store = closing(PortableStore(Settings(url=f"sqlite:///{tmp_path}/{name}.db"), tmp_path))
+        store = closing(sql_server_store(Settings(url=f"sqlite:///{tmp_path}/{name}.db"), tmp_path))
         store.migrate()
-        store._tables = Tables("jobkit", None, "mssql")
-        store._selects = Selects(store._tables, lambda statement: statement)
-        event.listen(store._engine, "before_execute", compile_too)
+        event.listen(store._connections.engine, "before_execute", compile_too)
         getattr(StoreContract(), name)(store)
     assert {statement.split()[0] for statement in compiled} == {"SELECT", "INSERT", "UPDATE", "DELETE"}
     assert len(compiled) > 80
@@ -53,16 +50,16 @@ def test_the_schema_for_sql_server_is_unicode_and_allows_many_jobs_without_keys(
 
 
 @pytest.fixture
-def portable_kit(make_kit, url, monkeypatch):
-    monkeypatch.setitem(urls._KINDS, url.partition(":")[0], urls._KINDS["mssql"])
+def generic_kit(make_kit, url, monkeypatch):
+    monkeypatch.setitem(urls._KINDS, url.partition(":")[0], urls._GENERIC)
     return make_kit(url=sync_url(url))
 
 
 @only_on("postgres", "mysql")
-def test_a_kit_runs_on_it_and_joins_sessions(portable_kit, engine, tmp_path):
-    jobs = portable_kit.jobs
-    assert type(portable_kit.runtime.store) is PortableStore
-    with Session(engine) as session, portable_kit.worker():
+def test_a_kit_runs_on_it_and_joins_sessions(generic_kit, engine, tmp_path):
+    jobs = generic_kit.jobs
+    assert type(generic_kit.runtime.store.dialect) is Dialect
+    with Session(engine) as session, generic_kit.worker():
         jobs.enqueue(Task("lost"), session=session)
         session.rollback()
         first = jobs.enqueue(Task(), idempotency_key="k", session=session)
@@ -75,11 +72,13 @@ def test_a_kit_runs_on_it_and_joins_sessions(portable_kit, engine, tmp_path):
 
 
 def test_a_driver_that_counts_no_rows_is_refused_and_fences_nothing_wrongly(tmp_path, closing):
-    store = closing(PortableStore(Settings(url=f"sqlite:///{tmp_path}/jobs.db"), tmp_path))
+    store = closing(SqlStore(Settings(url=f"sqlite:///{tmp_path}/jobs.db"), tmp_path))
     store.insert([job := sample_job()])
     # SQLite counts no rows for a statement that starts with WITH, as SQL Server does for all under NOCOUNT.
     uncounted = "WITH unused AS (SELECT 1) "
-    event.listen(store._engine, "before_cursor_execute", lambda *call: (uncounted + call[2], call[3]), retval=True)
+    event.listen(
+        store._connections.engine, "before_cursor_execute", lambda *call: (uncounted + call[2], call[3]), retval=True
+    )
     for write in (store.update, store.delete):
         with pytest.raises(ConfigurationError, match="NOCOUNT"):
             write([replace(job, version=7)])

@@ -6,28 +6,33 @@ import struct
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 from weakref import WeakSet
 
-from sqlalchemy import Connection, QueuePool, create_engine
+from sqlalchemy import URL, Connection, QueuePool, create_engine
 from sqlalchemy.exc import DBAPIError
 
 from jobkit_core.concurrency.forks import notice_fork, reset_after_fork
 from jobkit_core.model.errors import ConfigurationError
-from jobkit_core.stores.retries import Fault, Retrier
-from jobkit_core.stores.sql.json_store import Rows, Run
-
-T = TypeVar("T")
+from jobkit_core.model.job import Job
+from jobkit_core.settings import Settings
+from jobkit_core.stores.formats import missing_schema
+from jobkit_core.stores.retries import Fault
+from jobkit_core.stores.sql.generic.connections import Connections, T
+from jobkit_core.stores.sql.json_dialect import Result, Run
 
 # SQLite's own wait for a lock backs off to 100 ms, and would lose every race to a busy writer.
 _LOCK_WAIT = 0.005
 _LOG_BYTES = 3_800_000  # below the size at which the app's own connections would checkpoint
 _LOG_INTERVAL = 0.005
 _MOST_WRITES = 250  # that many small ones stay within those bytes. A file that has to grow is slower to sync
+# How often to poll for other processes' commits: the longer ago the last job was, the more seldom.
+_SHORTEST_POLL, _LONGEST_POLL = 0.001, 0.05
+_POLLS_PER_WAIT = 25
 _SHARED_LOCK_BYTES = (2**30 + 2, 510)  # where SQLite's file format puts the readers' lock, and its length
 _SETTINGS = (
     "synchronous = FULL",
@@ -46,14 +51,19 @@ class _Fetched:
         return self.rows
 
 
-class SqliteConnections:
-    def __init__(self, path: Path, retrier: Retrier) -> None:
-        self._path = path
-        self._log = f"{path.resolve()}-wal"
-        self._look_at_log = 0.0
+class SqliteConnections(Connections):
+    is_local = True
+
+    def __post_init__(self) -> None:
+        if sqlite3.sqlite_version_info < (3, 35):
+            raise ConfigurationError(f"JobKit needs SQLite 3.35 or later, and Python has {sqlite3.sqlite_version}.")
+        self.path = _path(self.url, self.folder)
+        self.schema = None  # SQLite has none, so the setting is ignored
+        self.claimed_at = 0.0
+        self._log = f"{self.path.resolve()}-wal"
+        self._check_log_at = 0.0
         self._writes = 0  # since the last checkpoint
-        self._retrier = retrier
-        self.reads = create_engine(
+        self.engine = create_engine(
             "sqlite://", creator=lambda: self._connect(), poolclass=QueuePool, max_overflow=-1, hide_parameters=True
         )
         self._writer: sqlite3.Connection | None = None
@@ -63,6 +73,23 @@ class SqliteConnections:
         reset_after_fork(self)
         _open.add(self)
 
+    @staticmethod
+    def describe(url: URL, folder: Path) -> str:
+        return f"sqlite:///{_path(url, folder)}"
+
+    def read_clock(self) -> int:
+        return time.time_ns() // 1000
+
+    @contextmanager
+    def connect_to_open(self, settings: Settings) -> Iterator[Connection]:
+        if not settings.create_schema and not self.path.exists():
+            raise missing_schema(settings)
+        if self.path.parent == self.folder:
+            self.folder.mkdir(parents=True, exist_ok=True)
+        with self.connect() as connection:
+            connection.exec_driver_sql("PRAGMA journal_mode = WAL")
+            yield connection
+
     def after_fork(self) -> None:
         """A fork that ran no hook leaves the parent's connections open. They must close before any other opens."""
         was_in_use = self._writing.locked() or self._readers
@@ -70,11 +97,11 @@ class SqliteConnections:
         if self in _held:
             return
         if was_in_use:  # closing would roll back the parent's transaction in the shared memory, or hang
-            self._unclosable += [self._writer, self.reads.pool]
+            self._unclosable += [self._writer, self.engine.pool]
             self._writer = None
-            self.reads.dispose(close=False)
+            self.engine.dispose(close=False)
         elif self._has_connected:
-            with _as_another_reader(self._path):
+            with _as_another_reader(self.path):
                 self.close()
 
     def _reset_locks(self) -> None:
@@ -82,7 +109,7 @@ class SqliteConnections:
         self._reading = threading.Condition()
         self._readers = 0
 
-    def write(self, work: Callable[[Run], T], atomic: bool) -> T:
+    def _write_once(self, work: Callable[[Run], T], atomic: bool, written: Sequence[Job]) -> T:
         """Unless it is atomic, the work holds the writer only for each statement, and not while it packs rows."""
         if not atomic:
             return work(self.run)
@@ -96,18 +123,30 @@ class SqliteConnections:
         finally:
             self._writing.release()
 
-    def read(self, work: Callable[[Connection], T]) -> T:
+    @contextmanager
+    def connect(self) -> Iterator[Connection]:
         with self._reading:
             self._readers += 1
         try:
-            with self.reads.connect() as connection:
-                return work(connection)
+            with self.engine.connect() as connection:
+                yield connection
         finally:
             with self._reading:
                 self._readers -= 1
                 self._reading.notify_all()
 
-    def data_version(self) -> int | None:
+    def listen(self, wake: Callable[[], None], stop: threading.Event) -> bool:
+        self.call(lambda: None)  # opens the store
+        seen = None
+        while not stop.is_set():
+            if (version := self._data_version()) not in (seen, None):
+                seen = version
+                wake()
+            pause = (time.monotonic() - self.claimed_at) / _POLLS_PER_WAIT
+            time.sleep(min(max(pause, _SHORTEST_POLL), _LONGEST_POLL))
+        return True
+
+    def _data_version(self) -> int | None:
         """Changes when any connection but the writer commits. `None` while that cannot be asked."""
         if not self._writing.acquire(blocking=False):
             return None
@@ -128,7 +167,7 @@ class SqliteConnections:
         self._writing.acquire()
         self._reading.acquire()
         self._reading.wait_for(lambda: not self._readers)
-        self.reads.dispose()
+        self.engine.dispose()
         if self._writer:
             self._writer.close()
             self._writer = None
@@ -137,7 +176,7 @@ class SqliteConnections:
         self._reading.release()
         self._writing.release()
 
-    def run(self, statement: str, parameters: dict[str, Any] | tuple[Any, ...]) -> Rows:
+    def run(self, statement: str, parameters: dict[str, Any] | tuple[Any, ...]) -> Result:
         """A statement that commits by itself."""
         writer = self._take_writer()
         try:
@@ -154,18 +193,18 @@ class SqliteConnections:
         Before 3.51.3, one that races with another connection's restart of the log can lose commits.
         """
         self._writes += 1
-        if (now := time.monotonic()) < self._look_at_log and self._writes < _MOST_WRITES:
+        if (now := time.monotonic()) < self._check_log_at and self._writes < _MOST_WRITES:
             return
-        self._look_at_log = now + _LOG_INTERVAL
+        self._check_log_at = now + _LOG_INTERVAL
         with suppress(OSError, sqlite3.Error, DBAPIError):  # the write has landed, and the next one tries again
             if self._writes >= _MOST_WRITES or os.path.getsize(self._log) > _LOG_BYTES:
                 self._writes = 0
                 writer.execute("BEGIN IMMEDIATE")
-                with writer:
-                    self.read(lambda connection: connection.exec_driver_sql("PRAGMA wal_checkpoint(PASSIVE)").all())
+                with writer, self.connect() as connection:
+                    connection.exec_driver_sql("PRAGMA wal_checkpoint(PASSIVE)").all()
 
     def _take_writer(self) -> sqlite3.Connection:
-        if not (self._writing.acquire(False) or self._writing.acquire(timeout=self._retrier.remaining)):
+        if not (self._writing.acquire(False) or self._writing.acquire(timeout=self.retrier.remaining)):
             raise sqlite3.OperationalError("database is locked")
         try:
             writer = self._writer = self._writer or self._connect_writer()
@@ -185,7 +224,7 @@ class SqliteConnections:
                 "so its writes could be lost. Load the app after the fork, as with uWSGI's --lazy-apps."
             )
         self._has_connected = True
-        connection = sqlite3.connect(self._path, timeout=_LOCK_WAIT, isolation_level=None, check_same_thread=False)
+        connection = sqlite3.connect(self.path, timeout=_LOCK_WAIT, isolation_level=None, check_same_thread=False)
         try:
             for setting in (*_SETTINGS, *settings):
                 connection.execute(f"PRAGMA {setting}")
@@ -193,6 +232,31 @@ class SqliteConnections:
             connection.close()
             raise
         return connection
+
+    def diagnose(self, error: Exception) -> tuple[Fault, str] | None:
+        cause = error.orig if isinstance(error, DBAPIError) else error
+        if isinstance(cause, sqlite3.OperationalError) and ("is locked" in str(cause) or "locking" in str(cause)):
+            return Fault.BUSY, (
+                "another connection holds the file's write lock. If that is the caller's own open transaction, "
+                "pass it as session=, or commit it first."
+            )
+        if isinstance(cause, sqlite3.OperationalError) and "json_" in str(cause):
+            return Fault.REFUSED, f"{cause}. Use a Python whose SQLite is 3.38 or later, or was built with JSON."
+        if isinstance(cause, OSError | sqlite3.OperationalError) or type(cause) is sqlite3.DatabaseError:
+            return Fault.REFUSED, (
+                f"{cause}. Check that the folder exists and is writable, that the disk has room, "
+                "and that the file is a SQLite database."
+            )
+        return None
+
+
+def _path(url: URL, folder: Path) -> Path:
+    if url.host or url.password or not url.database or ":memory:" in url.database or url.database.startswith("file:"):
+        raise ConfigurationError(
+            "A SQLite url needs a file's path, as in sqlite:///jobs.db or sqlite:////var/lib/app/jobs.db. "
+            "For a store without a file, use memory://."
+        )
+    return folder / Path(url.database).expanduser()
 
 
 @contextmanager
@@ -215,23 +279,6 @@ def _as_another_reader(path: Path) -> Iterator[None]:
         yield
     finally:
         lock(fcntl.F_UNLCK)
-
-
-def diagnose(error: Exception) -> tuple[Fault, str] | None:
-    cause = error.orig if isinstance(error, DBAPIError) else error
-    if isinstance(cause, sqlite3.OperationalError) and ("is locked" in str(cause) or "locking" in str(cause)):
-        return Fault.BUSY, (
-            "another connection holds the file's write lock. If that is the caller's own open transaction, "
-            "pass it as session=, or commit it first."
-        )
-    if isinstance(cause, sqlite3.OperationalError) and "json_" in str(cause):
-        return Fault.REFUSED, f"{cause}. Use a Python whose SQLite is 3.38 or later, or was built with JSON."
-    if isinstance(cause, OSError | sqlite3.OperationalError) or type(cause) is sqlite3.DatabaseError:
-        return Fault.REFUSED, (
-            f"{cause}. Check that the folder exists and is writable, that the disk has room, "
-            "and that the file is a SQLite database."
-        )
-    return None
 
 
 # SQLite tracks its file locks per process. A child that inherits an open connection believes that it holds

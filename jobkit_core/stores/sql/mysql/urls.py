@@ -65,13 +65,9 @@ def _tls_mode(options: dict[str, str]) -> str:
         if (mode := named.upper().replace("-", "_")) not in _MODES:
             raise ValueError(f"ssl_mode must be one of {', '.join(_MODES)}.")
         return mode
-    mode = (
-        "VERIFY_IDENTITY"
-        if {"ssl_ca", "ssl_capath"} & set(options)
-        else "REQUIRED"
-        if "ssl_cert" in options
-        else "PREFERRED"
-    )
+    mode = "REQUIRED" if "ssl_cert" in options else "PREFERRED"
+    if {"ssl_ca", "ssl_capath"} & set(options):
+        mode = "VERIFY_IDENTITY"
     for name, modes in _SWITCHES.items():
         if name in options:
             mode = modes[asbool(options[name])] or mode

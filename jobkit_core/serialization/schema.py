@@ -122,7 +122,8 @@ def _writer(node: Node) -> object:
 
 
 def _validator_code(node: Node) -> object:
-    return getattr(node["function"]["function"], "__code__", None) if node["type"] == "function-wrap" else None
+    validator = node.get("function")  # a serializer's node holds a bare function here
+    return getattr(validator["function"], "__code__", None) if isinstance(validator, dict) else None
 
 
 def _reveal(secret: Any) -> object:

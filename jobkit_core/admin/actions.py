@@ -7,7 +7,8 @@ from typing import Literal
 from jobkit_core.enqueue.outbox import Outbox
 from jobkit_core.model import transitions
 from jobkit_core.model.job import CANCELLED, FAILED, FINISHED, PROCESSING, SCHEDULED, SUCCEEDED, Job
-from jobkit_core.stores.contract import Store, pages
+from jobkit_core.stores.contract import Store
+from jobkit_core.stores.paging import pages
 from jobkit_core.stores.query import Query
 from jobkit_core.updater import Updater
 from jobkit_core.workflows import conditions

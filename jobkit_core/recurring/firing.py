@@ -21,7 +21,8 @@ from jobkit_core.recurring import ticks
 from jobkit_core.recurring.schedules import Schedules
 from jobkit_core.recurring.ticks import KIND, Schedule
 from jobkit_core.registry import JobType, Registry
-from jobkit_core.stores.contract import PAGE, Entry, Store, in_pages, pages_by_id, without_contents
+from jobkit_core.stores.contract import PAGE, Entry, Store
+from jobkit_core.stores.paging import in_pages, pages_by_id, without_contents
 from jobkit_core.updater import Updater
 
 log = logging.getLogger("jobkit")

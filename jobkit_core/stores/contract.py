@@ -6,8 +6,8 @@ Methods are synchronous, safe across threads, and batched. Each is durable when 
 
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
 from itertools import islice
 from operator import attrgetter, itemgetter
 from threading import Event
@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar
 
 from jobkit_core.model.errors import ConfigurationError
 from jobkit_core.model.job import MIN_PRIORITY, Job
-from jobkit_core.stores.query import Order, Query
+from jobkit_core.stores.query import Query
 
 if TYPE_CHECKING:
     from sqlalchemy import Connection
@@ -27,15 +27,11 @@ PAGE_BYTES = 2_000_000
 """A claim or a page ends once its jobs reach this total size. Decoding takes several times as much memory."""
 LONG_FIELDS = ("args", "payload", "headers", "history", "notes", "result", "error")
 """What `Job.characters` counts. A store may measure a job in its own bytes instead, up to 8 for each character."""
-SMALL_JOB = 2000
-"""A job of at most this many characters is small: limiting the number of such jobs bounds memory well enough."""
 PAUSED_QUEUE = "paused-queue"
 
 size_of_job: Callable[[Job], int] = attrgetter("characters")
 
-_MOST_BYTES_PER_CHARACTER = 8
 _FIRST_STEP, _STEP_FACTOR = 16, 8
-_FEW = 4  # up to this many jobs are read without asking for their sizes
 
 
 class Head(NamedTuple):
@@ -190,7 +186,7 @@ class Store(ABC):
                 break
             step = min(step * _STEP_FACTOR, limit)
         ids = [job_id for job_id, _ in fitting]
-        jobs = list(filter(query.matches, _in_order(self, ids)))
+        jobs = list(filter(query.matches, get_in_order(self, ids)))
         return Page(jobs, ids[-1] if ids and (is_full or len(ids) == limit) else None)
 
     @abstractmethod
@@ -257,52 +253,10 @@ def page_of(matches: Iterable[Job], limit: int) -> Page:
     return Page(jobs, jobs[-1].id if jobs and (is_full or len(jobs) == limit) else None)
 
 
-def may_be_full(claimed: Iterable[Job]) -> bool:
-    """Whether a claim may have stopped at `PAGE_BYTES`, in which case its queue may hold more jobs."""
-    return sum(map(size_of_job, claimed)) * _MOST_BYTES_PER_CHARACTER >= PAGE_BYTES
-
-
-def pages(store: Store, query: Query, most: int = PAGE) -> Iterator[list[Job]]:
-    """Every match, a page at a time. It goes through one state after another, as the indexes are ordered."""
-    for states in [(state,) for state in query.states] if query.states else [query.states]:
-        rest, expected = replace(query, states=states, order=Order.OLDEST), 0
-        while True:
-            jobs, resume = store.page(rest, most, expected)
-            if jobs:
-                yield jobs
-            if resume is None:
-                break
-            rest, expected = replace(rest, after=resume), len(jobs)
-
-
-def pages_by_id(store: Store, ids: Iterable[str]) -> Iterator[list[Job]]:
-    """Those of the jobs that exist, in the order of the ids, a page at a time."""
-    for some in in_pages(ids):
-        sizes = store.sizes(some) if len(some) > _FEW else {}
-        sized = ((job_id, sizes.get(job_id, 0)) for job_id in some)
-        while page := first_page(sized, itemgetter(1))[0]:
-            if jobs := _in_order(store, [job_id for job_id, _ in page]):
-                yield jobs
-
-
-def _in_order(store: Store, ids: list[str]) -> list[Job]:
+def get_in_order(store: Store, ids: list[str]) -> list[Job]:
     found = {job.id: job for job in store.get(ids)} if ids else {}
     return [found[job_id] for job_id in ids if job_id in found]
 
 
-def without_contents(job: Job) -> Job:
-    """A copy without the long fields, for a reader that gathers many pages. It must never be written back."""
-    job = job.copy()
-    job.args = job.history = ""
-    job.payload = job.headers = job.result = job.error = None
-    return job.noted(checkpoint=None) if job.notes else job
-
-
 def claim_order(job: Job) -> tuple[int, int, str]:
     return -job.priority, job.run_at, job.id
-
-
-def in_pages(items: Iterable[T]) -> Iterator[list[T]]:
-    rest = iter(items)
-    while page := list(islice(rest, PAGE)):
-        yield page

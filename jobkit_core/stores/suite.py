@@ -9,7 +9,8 @@ from typing import Any
 from jobkit_core.model.ids import digest, new_id
 from jobkit_core.model.job import AWAITING, ENQUEUED, FAILED, PROCESSING, SCHEDULED, SUCCEEDED, Job
 from jobkit_core.model.times import SECOND
-from jobkit_core.stores.contract import PAUSED_QUEUE, Claim, Entry, Head, Store, pages
+from jobkit_core.stores.contract import PAUSED_QUEUE, Claim, Entry, Head, Store
+from jobkit_core.stores.paging import pages
 from jobkit_core.stores.query import Order, Query
 
 NOW = 1_800_000_000_123_456

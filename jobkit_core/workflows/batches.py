@@ -8,7 +8,8 @@ from collections.abc import Callable
 
 from jobkit_core.model.failure import ErrorInfo
 from jobkit_core.model.job import AWAITING, CANCELLED, FAILED, SUCCEEDED, UNFINISHED, Job
-from jobkit_core.stores.contract import Store, pages
+from jobkit_core.stores.contract import Store
+from jobkit_core.stores.paging import pages
 from jobkit_core.stores.query import Query
 from jobkit_core.workflows.conditions import follows_parents, move_unsettled
 

@@ -11,7 +11,8 @@ from itertools import chain, islice
 
 from jobkit_core.model import transitions
 from jobkit_core.model.job import AWAITING, CANCELLED, FAILED, PROCESSING, SUCCEEDED, UNFINISHED, Job
-from jobkit_core.stores.contract import PAGE, SMALL_JOB, Store, pages, pages_by_id, without_contents
+from jobkit_core.stores.contract import PAGE, Store
+from jobkit_core.stores.paging import SMALL_JOB, pages, pages_by_id, without_contents
 from jobkit_core.stores.query import Order, Query
 from jobkit_core.updater import Change, Transition, Updater, write
 from jobkit_core.workflows import batches, conditions

@@ -8,8 +8,9 @@ import pytest
 from jobkit_core.admin.scan import newest_pages
 from jobkit_core.model.job import ENQUEUED, FAILED, SCHEDULED
 from jobkit_core.settings import Settings
-from jobkit_core.stores.contract import LONG_FIELDS, PAGE_BYTES, Claim, Store, pages, pages_by_id
+from jobkit_core.stores.contract import LONG_FIELDS, PAGE_BYTES, Claim, Store
 from jobkit_core.stores.memory import MemoryStore
+from jobkit_core.stores.paging import pages, pages_by_id
 from jobkit_core.stores.query import Order, Query
 from jobkit_core.stores.sql.store import SqlStore
 from jobkit_core.stores.suite import NOW, sample_job

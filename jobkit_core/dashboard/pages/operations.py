@@ -11,7 +11,8 @@ from jobkit_core.model.ids import parse_id
 from jobkit_core.model.job import PROCESSING, Job
 from jobkit_core.model.text import queue_name
 from jobkit_core.recurring.ticks import Schedule, schedule_key
-from jobkit_core.stores.contract import PAGE, without_contents
+from jobkit_core.stores.contract import PAGE
+from jobkit_core.stores.paging import without_contents
 from jobkit_core.stores.query import Query
 
 _DEEPEST = 50_000

@@ -18,9 +18,10 @@ from jobkit_core.model.errors import InvalidJob
 from jobkit_core.model.job import MAX_PRIORITY, SCHEDULED, Job
 from jobkit_core.model.times import SECOND
 from jobkit_core.settings import Settings
-from jobkit_core.stores.contract import PAGE, PAGE_BYTES, PAUSED_QUEUE, Claim, Entry, Head, Page, page_of, pages_by_id
+from jobkit_core.stores.contract import PAGE, PAGE_BYTES, PAUSED_QUEUE, Claim, Entry, Head, Page, page_of
 from jobkit_core.stores.durable import DurableStore
 from jobkit_core.stores.formats import prepare
+from jobkit_core.stores.paging import pages_by_id
 from jobkit_core.stores.query import Order, Query
 from jobkit_core.stores.redis import records
 from jobkit_core.stores.redis.connection import ENTRIES, JOBS, RedisConnection, Script

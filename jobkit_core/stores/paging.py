@@ -55,7 +55,7 @@ def without_contents(job: Job) -> Job:
     return job.noted(checkpoint=None) if job.notes else job
 
 
-def in_pages(items: Iterable[T]) -> Iterator[list[T]]:
+def in_pages(items: Iterable[T], size: int = PAGE) -> Iterator[list[T]]:
     rest = iter(items)
-    while page := list(islice(rest, PAGE)):
+    while page := list(islice(rest, size)):
         yield page

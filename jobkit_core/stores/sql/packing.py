@@ -9,23 +9,17 @@ from functools import lru_cache
 from itertools import compress
 from operator import attrgetter
 from types import NoneType
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic_core import to_json
 
 from jobkit_core.model.job import Job
-
-T = TypeVar("T")
 
 NULL, SAME, VARIES = "-", "=", "*"
 id_and_version = attrgetter("id", "version")
 
 _BATCH_ROWS = 5000
 _PARAMETERS = [f"p{position}" for position in range(64)]
-
-
-def chunks(items: Sequence[T], size: int) -> Iterator[Sequence[T]]:
-    return (items[start : start + size] for start in range(0, len(items), size))
 
 
 def batches(

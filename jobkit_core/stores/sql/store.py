@@ -13,15 +13,16 @@ from sqlalchemy.exc import ArgumentError
 
 from jobkit_core.model.job import ENQUEUED, PROCESSING, Job, all_values
 from jobkit_core.settings import Settings
-from jobkit_core.stores.contract import Claim, Entry, Head, Joined, claim_order, in_pages
+from jobkit_core.stores.contract import Claim, Entry, Head, Joined, Store, claim_order
 from jobkit_core.stores.durable import DurableStore
 from jobkit_core.stores.formats import prepare
+from jobkit_core.stores.paging import in_pages
 from jobkit_core.stores.query import Order, Query
 from jobkit_core.stores.retries import Fault
 from jobkit_core.stores.sql.generic.connections import Connections, Writer
 from jobkit_core.stores.sql.generic.dialect import Dialect, Row
 from jobkit_core.stores.sql.layout import SqlLayout, schema_sql
-from jobkit_core.stores.sql.packing import batches, chunks
+from jobkit_core.stores.sql.packing import batches
 from jobkit_core.stores.sql.selects import Selects
 from jobkit_core.stores.urls import unreadable_url
 
@@ -208,7 +209,7 @@ class _Insertion:
     def __init__(self, dialect: Dialect, jobs: Sequence[Job]) -> None:
         self._dialect, self._first = dialect, jobs[0]
         self._batches = list(batches(jobs[1:] if jobs[0].has_key else jobs, dialect.batch_characters))
-        self._links = list(chunks(_links_of(jobs), _MOST_LINKS))
+        self._links = list(in_pages(_links_of(jobs), _MOST_LINKS))
         self.statements = jobs[0].has_key + len(self._batches) + len(self._links)
 
     def run(self, writer: Writer) -> str | None:
@@ -254,6 +255,11 @@ class _Joined:
     def add(self, entry: Entry) -> None:
         with self.dialect.borrow(self.connection, locks_rows=False):
             self.connection.execute(self.dialect.tables.entries.insert().values(_row_of(entry)))
+
+
+def dialect_of(store: Store) -> type[Dialect]:
+    """A store from another package gets the generic answers about a user's connection."""
+    return type(store.dialect) if isinstance(store, SqlStore) else Dialect
 
 
 def _parse_url(text: str) -> URL:

@@ -17,7 +17,8 @@ from sqlalchemy.exc import IntegrityError
 from jobkit_core.model.errors import ConfigurationError
 from jobkit_core.model.ids import new_id
 from jobkit_core.model.job import ENQUEUED, PROCESSING, UPDATE_FIELDS, Job, all_values
-from jobkit_core.stores.contract import LONG_FIELDS, PAGE, PAUSED_QUEUE, Claim, Entry, Head, first_page, in_pages
+from jobkit_core.stores.contract import LONG_FIELDS, PAGE, PAUSED_QUEUE, Claim, Entry, Head, first_page
+from jobkit_core.stores.paging import in_pages
 from jobkit_core.stores.query import Query
 from jobkit_core.stores.sql.generic.connections import Connections, Writer
 from jobkit_core.stores.sql.tables import FORMAT_ENTRY, Indexes, Tables, exists, shareable
@@ -140,28 +141,32 @@ class Dialect:
 
     def update_unchanged(self, writer: Writer, jobs: Sequence[Job]) -> set[str]:
         """Returns the ids that lost, as `delete_unchanged` does."""
+        statement = self.tables.jobs.update().where(*_expects(self.tables.jobs, "id", "version"))
 
         def write(job: Job) -> bool:
             changes = {field: getattr(job, field) for field in UPDATE_FIELDS[2:]} | {"version": job.version + 1}
-            return _write_if(writer, self.tables.jobs, changes, id=job.id, version=job.version)
+            return _matches(writer, statement, **changes, was_id=job.id, was_version=job.version)
 
         return {job.id for job in _in_lock_order(jobs) if not write(job)}
 
     def delete_unchanged(self, writer: Writer, jobs: Sequence[Job]) -> set[str]:
-        delete = partial(_write_if, writer, self.tables.jobs, None)
-        return {job.id for job in _in_lock_order(jobs) if not delete(id=job.id, version=job.version)}
+        table = self.tables.jobs
+        delete = partial(_matches, writer, table.delete().where(*_expects(table, "id", "version")))
+        return {job.id for job in _in_lock_order(jobs) if not delete(was_id=job.id, was_version=job.version)}
 
     def delete_links(self, writer: Writer, links: Sequence[Row]) -> None:
-        table = self.tables.links
-        unlink = table.delete().where(table.c.parent_id == bindparam("of"), table.c.child_id == bindparam("to"))
-        writer.execute(unlink, [{"of": parent, "to": child} for parent, child in links])
+        unlink = self.tables.links.delete().where(*_expects(self.tables.links, "parent_id", "child_id"))
+        writer.execute(unlink, [{"was_parent_id": parent, "was_child_id": child} for parent, child in links])
 
     def swap(self, writer: Writer, added: list[Row], changed: list[Row], dropped: list[Row]) -> set[str]:
         """Returns the keys that won. A changed or dropped row ends with the version that it expects."""
-        won = {row[1] for row in _insert_new(writer, self.tables.entries, added)}
+        table = self.tables.entries
+        unchanged = _expects(table, "kind", "name", "version")
+        change, drop = table.update().where(*unchanged), table.delete().where(*unchanged)
+        won = {row[1] for row in _insert_new(writer, table, added)}
         for kind, key, value, due_at, version, expected in (*changed, *dropped):
-            changes = None if value is None else {"value": value, "due_at": due_at, "version": version}
-            if _write_if(writer, self.tables.entries, changes, kind=kind, name=key, version=expected):
+            new = {} if value is None else {"value": value, "due_at": due_at, "version": version}
+            if _matches(writer, change if new else drop, **new, was_kind=kind, was_name=key, was_version=expected):
                 won.add(key)
         return won
 
@@ -296,10 +301,13 @@ def _insert_new(connection: Connection, table: Table, rows: Iterable[Row]) -> li
     return inserted
 
 
-def _write_if(connection: Connection, table: Table, changes: dict[str, Any] | None, **expected: object) -> bool:
-    """Changes the row that has the expected values, or deletes it if `changes` is None. Tells if there was one."""
-    statement = table.delete() if changes is None else table.update()
-    result = connection.execute(statement.filter_by(**expected), changes)
+def _expects(table: Table, *columns: str) -> list[ColumnElement[bool]]:
+    return [table.c[column] == bindparam(f"was_{column}") for column in columns]
+
+
+def _matches(connection: Connection, write: sa.Update | sa.Delete, **parameters: object) -> bool:
+    """Runs the write, and tells whether it found a row."""
+    result = connection.execute(write, parameters)
     if result.rowcount < 0:  # an unknown count must not pass for a match, or no write would be fenced
         raise ConfigurationError(
             "The database does not tell how many rows a statement changed, and JobKit needs that. "

@@ -16,13 +16,14 @@ from sqlalchemy.dialects import mysql
 from sqlalchemy.exc import OperationalError
 
 from jobkit_core.model.job import FIELDS, UPDATE_FIELDS, Job, all_values, update_values
-from jobkit_core.stores.contract import PAGE_BYTES, Claim, first_page, in_pages
+from jobkit_core.stores.contract import PAGE_BYTES, Claim, first_page
 from jobkit_core.stores.formats import still_locked
+from jobkit_core.stores.paging import in_pages
 from jobkit_core.stores.query import Query
 from jobkit_core.stores.sql.generic.dialect import Dialect, Row
 from jobkit_core.stores.sql.mysql import sessions
 from jobkit_core.stores.sql.mysql.connections import MySqlConnections
-from jobkit_core.stores.sql.packing import NULL, SAME, VARIES, batches, chunks, pack
+from jobkit_core.stores.sql.packing import NULL, SAME, VARIES, batches, pack
 from jobkit_core.stores.sql.store import SqlStore
 from jobkit_core.stores.sql.tables import Indexes
 
@@ -124,7 +125,7 @@ class MySqlDialect(Dialect):
 
     def delete_unchanged(self, connection: Connection, jobs: Sequence[Job]) -> set[str]:
         won, lost = self._lock_unchanged(connection, jobs)
-        for some in chunks(won, _LONGEST_LIST):
+        for some in in_pages(won, _LONGEST_LIST):
             # Only this form of DELETE takes a hint.
             connection.execute(text(f"DELETE j FROM {self._jobs_name} AS j {_BY_KEY} WHERE id IN ({_listed(some)})"))
         return lost
@@ -132,7 +133,7 @@ class MySqlDialect(Dialect):
     def _lock_unchanged(self, connection: Connection, jobs: Sequence[Job]) -> tuple[list[Job], set[str]]:
         """Returns the jobs that are now locked, and the ids of the others."""
         versions: dict[str, int] = {}
-        for some in chunks(jobs, _LONGEST_LIST):
+        for some in in_pages(jobs, _LONGEST_LIST):
             rows = f"{self._jobs_name} {_BY_KEY} WHERE id IN ({_listed(some)}) FOR UPDATE SKIP LOCKED"
             versions |= from_json(connection.scalar(text(f"SELECT JSON_OBJECTAGG(id, version) FROM {rows}")) or "{}")
         lost = {job.id for job in jobs if versions.get(job.id) != job.version}
@@ -143,7 +144,7 @@ class MySqlDialect(Dialect):
         table, c = self.tables.entries, self.tables.entries.c
         versions: dict[str, int] = {}
         for kind in {row[0] for row in changed}:
-            for keys in chunks([row[1] for row in changed if row[0] == kind], _LONGEST_LIST):
+            for keys in in_pages([row[1] for row in changed if row[0] == kind], _LONGEST_LIST):
                 stored = select(c.name, c.version).where(c.kind == kind, c.name.in_(keys)).with_hint(table, _BY_KEY)
                 versions |= {row.name: row.version for row in connection.execute(stored.with_for_update())}
         if won := [dict(zip(c.keys(), row, strict=False)) for row in changed if versions.get(row[1]) == row[-1]]:

@@ -13,7 +13,7 @@ from sqlalchemy.orm import Session, scoped_session
 from jobkit_core.concurrency.threads import Loops, blocking, running_loop
 from jobkit_core.model.errors import ConfigurationError, InvalidJob
 from jobkit_core.stores.contract import Joined, Store
-from jobkit_core.stores.sql.sqlite import sessions as sqlite_sessions
+from jobkit_core.stores.sql.store import dialect_of
 
 T = TypeVar("T")
 SyncSide = Session | Connection
@@ -73,22 +73,12 @@ def connection_of(session: SyncSide) -> Connection:
 
 def join(store: Store, connection: Connection) -> Joined | None:
     """The store inside the connection's transaction, if that is in its database."""
-    if (joined := store.join(connection)) and _commits_each_statement(connection):
+    if (joined := store.join(connection)) and dialect_of(store).commits_each_statement(connection):
         raise ConfigurationError(
             "The session is in autocommit mode, so it has no transaction to join. Give its engine another "
             "isolation_level than AUTOCOMMIT, and turn on no autocommit in its URL or connect_args."
         )
     return joined
-
-
-def _commits_each_statement(connection: Connection) -> bool:
-    if connection.dialect.name == "sqlite":
-        return sqlite_sessions.commits_each_statement(connection)
-    pooled = connection.connection
-    try:
-        return connection.dialect.detect_autocommit_setting(pooled.dbapi_connection)  # type: ignore[arg-type]
-    except NotImplementedError:  # pymssql calls it autocommit_state, and most other drivers autocommit
-        return any(getattr(pooled.driver_connection, name, None) is True for name in ("autocommit", "autocommit_state"))
 
 
 def elsewhere(store: Store, what: str, other_fix: str) -> ConfigurationError:

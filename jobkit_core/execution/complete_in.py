@@ -17,7 +17,7 @@ from jobkit_core.model.errors import ConfigurationError, JobCancelled
 from jobkit_core.model.job import Job
 from jobkit_core.model.transitions import Outcome
 from jobkit_core.stores.contract import Jobs, Store
-from jobkit_core.stores.sql.sqlite.sessions import begins_without_the_write_lock
+from jobkit_core.stores.sql.store import dialect_of
 from jobkit_core.updater import LOCKED_PAUSE, Change, Changed, reapply
 
 log = logging.getLogger("jobkit")
@@ -146,7 +146,7 @@ class _Completion:
     def _check(self, connection: Connection) -> None:
         if self._bind and connection.engine is self._bind.engine:
             self._joined(connection)
-            if connection.dialect.name == "sqlite" and begins_without_the_write_lock(connection):
+            if dialect_of(self._store).begins_without_the_write_lock(connection):
                 raise ConfigurationError(_NO_WRITE_LOCK)
             self.keeps_snapshot = _keeps_snapshot(connection)
 

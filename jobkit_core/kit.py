@@ -1,7 +1,6 @@
 """The kit: what an app registers, and where it gets its managers and workers."""
 
 import asyncio
-import logging
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -13,6 +12,7 @@ from jobkit_core.api.managers import AsyncJobManager, JobManager
 from jobkit_core.api.recurring import Recurring
 from jobkit_core.hooks.filters import classes_among
 from jobkit_core.hooks.injection import Activator, Host, WithoutArguments
+from jobkit_core.logs import log
 from jobkit_core.model.errors import ConfigurationError, InvalidSchedule
 from jobkit_core.model.times import Duration, positive_seconds
 from jobkit_core.registry import HandlerClass, Registry, handlers_in
@@ -21,8 +21,6 @@ from jobkit_core.serialization.codec import Serializer
 from jobkit_core.settings import load_settings
 from jobkit_core.worker.health import Health
 from jobkit_core.worker.worker import Worker
-
-log = logging.getLogger("jobkit")
 
 HandlerT = TypeVar("HandlerT", bound=HandlerClass)
 T = TypeVar("T")

@@ -1,28 +1,25 @@
 """Runs an ASGI app's lifespan around its standalone workers, as a server would around its requests."""
 
 import asyncio
-import logging
 import threading
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from jobkit_core.concurrency.forks import notice_fork, reset_after_fork
+from jobkit_core.concurrency.forks import ForkAware, notice_fork
 from jobkit_core.concurrency.threads import Loops
 from jobkit_core.hooks.injection import Host
+from jobkit_core.logs import log
 from jobkit_core.model.errors import JobKitError
-
-log = logging.getLogger("jobkit")
 
 FOR_A_WORKER = "jobkit.worker"  # marks the scope of such a lifespan, so that no embedded worker starts in it
 
 
-class Lifespan:
+class Lifespan(ForkAware):
     def __init__(self, host: Host, loops: Loops) -> None:
         self._host = host
         self._loops = loops
-        self.after_fork()
-        reset_after_fork(self)
+        super().__init__()
 
     def after_fork(self) -> None:
         self._lock = threading.Lock()

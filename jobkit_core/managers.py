@@ -118,7 +118,7 @@ class StoreManager(JobManager):
 
     def workers(self) -> list[WorkerInfo]:
         now = self._admin.now()
-        return [worker.info(now) for worker in self._admin.workers.members()]
+        return [worker.info(now) for worker in self._admin.workers.registered()]
 
     def add_recurring(self, recurring: Recurring) -> None:
         self._admin.add_schedule(recurring)

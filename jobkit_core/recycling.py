@@ -1,6 +1,5 @@
 """Keeps requests from waiting for jobs when a web server replaces its process."""
 
-import logging
 import math
 import select
 import socket
@@ -8,24 +7,19 @@ import time
 from collections.abc import Callable, Iterable
 from threading import Thread
 
-from jobkit_core.concurrency.forks import reset_after_fork
+from jobkit_core.concurrency.forks import ForkAware
 from jobkit_core.concurrency.threads import start_thread
 from jobkit_core.execution.attempt import Attempt
+from jobkit_core.logs import log
 from jobkit_core.servers import Server, find_server, sockets_left_unserved
 from jobkit_core.worker.running import RunningWorker
-
-log = logging.getLogger("jobkit")
 
 _POLL_INTERVAL = 0.05
 _MAX_WAIT = 0.5  # how long a request that no process serves may wait for a job to end
 
 
-class Recycling:
+class Recycling(ForkAware):
     """There is one for the process, since a server knows nothing of the apps and kits in it."""
-
-    def __init__(self) -> None:
-        self.after_fork()
-        reset_after_fork(self)
 
     def after_fork(self) -> None:
         self._workers: set[RunningWorker] = set()

@@ -11,7 +11,7 @@ from pathlib import Path
 from jobkit_core.admin.actions import Actions
 from jobkit_core.admin.service import Admin
 from jobkit_core.api.recurring import Recurring
-from jobkit_core.concurrency.forks import notice_fork, reset_after_fork
+from jobkit_core.concurrency.forks import ForkAware, notice_fork
 from jobkit_core.concurrency.threads import Loops, Threads, running_loop
 from jobkit_core.concurrency.wakeups import Wakeups
 from jobkit_core.enqueue.creator import Creator
@@ -65,7 +65,7 @@ _EMBEDDED_BATCH = 500  # requests wait while a batch is packed or unpacked
 Queues = str | Sequence[str] | Mapping[str, float] | None
 
 
-class Runtime:
+class Runtime(ForkAware):
     def __init__(
         self,
         kit: object,
@@ -107,8 +107,7 @@ class Runtime:
         self.async_jobs = AsyncStoreManager(self.jobs)
         self.probe = Probe(self.store, self.threads, self.wakeups)
         self.lifespan = Lifespan(host, self.loops)
-        self.after_fork()
-        reset_after_fork(self)
+        super().__init__()
 
     def after_fork(self) -> None:
         self._lock = threading.RLock()

@@ -5,7 +5,6 @@ Each function that reads a value raises `ValueError` with a sentence about "it".
 
 import difflib
 import json
-import logging
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -15,11 +14,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
 
+from jobkit_core.logs import log
 from jobkit_core.model.errors import ConfigurationError
 from jobkit_core.model.text import label, queue_name
 from jobkit_core.model.times import seconds
-
-log = logging.getLogger("jobkit")
 
 PREFIX = "JOBKIT_"
 LONGEST_NAMESPACE = 40

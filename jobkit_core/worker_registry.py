@@ -74,7 +74,7 @@ class WorkerRegistry:
         self._store = store
         self._profiles: dict[str, Profile] = {}
 
-    def members(self) -> list[Registration]:
+    def registered(self) -> list[Registration]:
         """Oldest first, with those whose lease has expired."""
         beats = {entry.key: entry for entry in self._store.read(HEARTBEAT)}
         profiles = {key: profile for key, profile in self._profiles.items() if key in beats}
@@ -87,7 +87,7 @@ class WorkerRegistry:
 
     def live(self) -> list[Registration]:
         now = self._store.now()
-        return [worker for worker in self.members() if worker.heartbeat.expires_at >= now]
+        return [worker for worker in self.registered() if worker.heartbeat.expires_at >= now]
 
     def renew_stalled(self, worker_id: str, stopping: bool) -> bool:
         """Renews a stalled worker's lease, and notes in `due_at` since when. Returns `False` if the write lost."""

@@ -1,7 +1,6 @@
 """Gives each request its app's managers, and runs the workers inside whatever lifespan the app has."""
 
 import asyncio
-import logging
 import traceback
 from contextvars import ContextVar
 from typing import Annotated
@@ -13,9 +12,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from jobkit_core import AsyncJobManager, JobKit, JobManager
 from jobkit_core.hosted import no_kit
 from jobkit_core.lifespan import FOR_A_WORKER
+from jobkit_core.logs import log
 from jobkit_core.stores.contract import Store
-
-log = logging.getLogger("jobkit")
 
 SCOPE_KEY = "jobkit"
 

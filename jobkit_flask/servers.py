@@ -23,8 +23,7 @@ from werkzeug.serving import is_running_from_reloader
 
 from jobkit_core import ConfigurationError, JobKitError
 from jobkit_core.concurrency.threads import start_thread
-
-log = logging.getLogger("jobkit")
+from jobkit_core.logs import log
 
 Action = Callable[..., None]
 

@@ -56,7 +56,7 @@ class Finding:
 
 def needs_attention(admin: Admin, *, thorough: bool = False) -> list[Finding]:
     """A tenant is told only of what holds up its own jobs. `thorough` reads far more than a sample."""
-    workers, now = admin.workers.members(), admin.now()
+    workers, now = admin.workers.registered(), admin.now()
     live = [worker for worker in workers if worker.heartbeat.expires_at >= now]
     queues = admin.queues(_DEEPEST)
     # A job with an unknown name cycles through these three states. Reading them in that order cannot miss it.

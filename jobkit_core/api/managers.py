@@ -25,7 +25,7 @@ class Dependency(TypedDict, total=False):
     on: Condition
 
 
-class Placement(TypedDict, total=False):
+class CommonOptions(TypedDict, total=False):
     delay: Duration | None
     at: datetime | None
     queue: str | None
@@ -34,7 +34,7 @@ class Placement(TypedDict, total=False):
     headers: Mapping[str, Any] | None
 
 
-class MemberOptions(Placement, Dependency, total=False):
+class MemberOptions(CommonOptions, Dependency, total=False):
     pass
 
 
@@ -82,7 +82,7 @@ class Batch(ABC):
         """Opens a batch that is a member of this one. Raises `InvalidJob` past 100 levels."""
 
     @abstractmethod
-    def then(self, record: object, *, on: Condition = "succeeded", **options: Unpack[Placement]) -> str:
+    def then(self, record: object, *, on: Condition = "succeeded", **options: Unpack[CommonOptions]) -> str:
         """Adds a job that follows the batch without being a member, and returns its id. Raises as `enqueue`."""
 
     @abstractmethod

@@ -1,6 +1,5 @@
 """Background loops that outlive their errors, and do not flood the log during an outage."""
 
-import logging
 import threading
 import time
 from collections.abc import Callable
@@ -9,9 +8,8 @@ from queue import Empty, SimpleQueue
 
 from jobkit_core.concurrency.backoff import backoff
 from jobkit_core.concurrency.threads import start_thread
+from jobkit_core.logs import log
 from jobkit_core.model.errors import JobKitError
-
-log = logging.getLogger("jobkit")
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
 _REMIND_AFTER = 60.0

@@ -7,12 +7,18 @@ A server that forks in C, as uWSGI does, runs none of Python's fork hooks. So co
 import atexit
 import os
 import threading
-from typing import Protocol
+from abc import ABC, abstractmethod
 from weakref import WeakSet
 
 
-class ForkAware(Protocol):
-    def after_fork(self) -> None: ...
+class ForkAware(ABC):
+    def __init__(self) -> None:
+        self.after_fork()
+        reset_after_fork(self)
+
+    @abstractmethod
+    def after_fork(self) -> None:
+        """Makes the state that belongs to one process. It runs at first, and again in each forked child."""
 
 
 _aware: WeakSet[ForkAware] = WeakSet()

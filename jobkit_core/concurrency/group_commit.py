@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from jobkit_core.concurrency.forks import notice_fork, reset_after_fork
+from jobkit_core.concurrency.forks import ForkAware, notice_fork
 from jobkit_core.concurrency.threads import Threads
 from jobkit_core.model.errors import StoreUnavailable
 
@@ -25,21 +25,20 @@ class _Request:
     error: Exception | None = None
 
 
-class GroupCommit(Generic[Item, Result]):
+class GroupCommit(ForkAware, Generic[Item, Result]):
     """One `commit` runs at a time, and the next takes every item that came meanwhile. It returns a result for each."""
 
     def __init__(self, commit: Callable[[list[Item]], Sequence[Result]]) -> None:
         self._commit = commit
         self._threads = Threads()
-        self.after_fork()
-        reset_after_fork(self)
+        super().__init__()
 
     def after_fork(self) -> None:
         self._lock = threading.Lock()
         self._is_busy = False
         self._waiting: list[_Request] = []
 
-    async def ask(self, item: Item, on_loop: bool) -> Result:
+    async def submit(self, item: Item, on_loop: bool) -> Result:
         """A sync caller that finds no commit under way runs its own. All others wait for a background thread."""
         notice_fork()
         future: Any = None

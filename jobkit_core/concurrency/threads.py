@@ -13,7 +13,7 @@ from contextvars import Context
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
-from jobkit_core.concurrency.forks import notice_fork, reset_after_fork
+from jobkit_core.concurrency.forks import ForkAware, notice_fork
 
 T = TypeVar("T")
 
@@ -42,12 +42,8 @@ def running_loop() -> asyncio.AbstractEventLoop | None:
         return None
 
 
-class Threads:
+class Threads(ForkAware):
     """A thread pool that grows on demand. Unlike `ThreadPoolExecutor`, it never keeps a process from exiting."""
-
-    def __init__(self) -> None:
-        self.after_fork()
-        reset_after_fork(self)
 
     def after_fork(self) -> None:
         self._tasks: SimpleQueue[Callable[[], object]] = SimpleQueue()
@@ -80,12 +76,8 @@ class Threads:
                 self._idle += 1
 
 
-class Loops:
+class Loops(ForkAware):
     """Async code runs on the app's loop while there is one, and else on a loop that the kit owns."""
-
-    def __init__(self) -> None:
-        self.after_fork()
-        reset_after_fork(self)
 
     def after_fork(self) -> None:
         self._app: asyncio.AbstractEventLoop | None = None

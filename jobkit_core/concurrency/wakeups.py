@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import Protocol
 
-from jobkit_core.concurrency.forks import notice_fork, reset_after_fork
+from jobkit_core.concurrency.forks import ForkAware, notice_fork
 from jobkit_core.model.job import ENQUEUED, SCHEDULED, Job
 
 
@@ -13,25 +13,21 @@ class Listener(Protocol):
     def wake_at(self, instant: int) -> None: ...
 
 
-class Wakeups:
-    def __init__(self) -> None:
-        self.after_fork()
-        reset_after_fork(self)
-
+class Wakeups(ForkAware):
     def after_fork(self) -> None:
         self._listeners: list[Listener] = []
 
     @property
-    def sleepers(self) -> list[Listener]:
+    def listeners(self) -> list[Listener]:
         notice_fork()
         return self._listeners
 
     def jobs_are_due(self) -> None:
-        for listener in list(self.sleepers):
+        for listener in list(self.listeners):
             listener.wake_for_jobs()
 
     def something_is_due_at(self, instant: int) -> None:
-        for listener in list(self.sleepers):
+        for listener in list(self.listeners):
             listener.wake_at(instant)
 
     def stored(self, jobs: Collection[Job]) -> None:

@@ -1,7 +1,6 @@
 """The dashboard's entry point. It authorizes every request, and checks every change, before it calls the page."""
 
 import inspect
-import logging
 from collections.abc import Callable
 from http import HTTPStatus
 
@@ -11,10 +10,9 @@ from jobkit_core.dashboard.context import PageContext
 from jobkit_core.dashboard.messages import HttpError, Request, Response
 from jobkit_core.dashboard.rendering import Links, html
 from jobkit_core.dashboard.routes import Route
+from jobkit_core.logs import log
 from jobkit_core.model.errors import ConfigurationError, InvalidJob, InvalidSchedule, StoreUnavailable
 from jobkit_core.runtime import Runtime
-
-log = logging.getLogger("jobkit")
 
 _POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "

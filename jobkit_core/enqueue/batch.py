@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from graphlib import CycleError, TopologicalSorter
 from typing import Any, Self, Unpack
 
-from jobkit_core.api.managers import Batch, Condition, Dependency, MemberOptions, Placement
+from jobkit_core.api.managers import Batch, CommonOptions, Condition, Dependency, MemberOptions
 from jobkit_core.concurrency.threads import run_now
 from jobkit_core.enqueue.drafts import Draft, DraftOptions
 from jobkit_core.enqueue.enqueuer import KEYS, Enqueuer, check_count, refuse_options
@@ -44,7 +44,7 @@ class OpenBatch(Batch):
     def batch(self, description: str | None = None, **options: Unpack[Dependency]) -> Batch:
         return OpenBatch(self._enqueuer, description, _without_keys(options), self)
 
-    def then(self, record: object, *, on: Condition = "succeeded", **options: Unpack[Placement]) -> str:
+    def then(self, record: object, *, on: Condition = "succeeded", **options: Unpack[CommonOptions]) -> str:
         checked = self._enqueuer.check({**_without_keys(options), "after": self._own.id, "on": on})
         draft = self._enqueuer.draft(record, checked)
         # An inner batch that has ended is still stored with the outer one.

@@ -1,6 +1,5 @@
 """Calls back after a user's transaction has committed, and never if it, or its savepoint, has rolled back."""
 
-import logging
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -15,9 +14,8 @@ from sqlalchemy.orm import Session, SessionTransaction
 from sqlalchemy.pool import ConnectionPoolEntry
 
 from jobkit_core.enqueue.sessions import SyncSide
+from jobkit_core.logs import log
 from jobkit_core.model.errors import ConfigurationError
-
-log = logging.getLogger("jobkit")
 
 S = TypeVar("S", bound=SyncSide)
 

@@ -1,6 +1,5 @@
 """The one path that creates jobs: filters, checks, the insert, and telling workers and observers."""
 
-import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -18,14 +17,13 @@ from jobkit_core.enqueue.drafts import Draft, UnknownParent, check_headers
 from jobkit_core.enqueue.outbox import Outbox
 from jobkit_core.hooks.filters import FilterRunner
 from jobkit_core.hooks.observers import Observers
+from jobkit_core.logs import log
 from jobkit_core.model.errors import StoreUnavailable
 from jobkit_core.model.job import FIELDS, Job, all_values
 from jobkit_core.model.text import label, queue_name
 from jobkit_core.stores.contract import NewJobs, Store
 from jobkit_core.stores.query import Query
 from jobkit_core.workflows.settling import Workflows
-
-log = logging.getLogger("jobkit")
 
 _MOST_IN_GROUP_COMMIT = 100  # drafts of one caller
 _BETWEEN_ID_AND_RECORD = slice(1, FIELDS.index("args"))
@@ -85,7 +83,7 @@ class Creator:
         try:
             if alone or any(map(_conditions, drafts)):
                 return await blocking(on_loop, lambda: insert(self.store, drafts, tenant, self.store.now()))
-            return await self._group_commit.ask(drafts, on_loop)
+            return await self._group_commit.submit(drafts, on_loop)
         except StoreUnavailable as error:
             raise StoreUnavailable(str(error), ids) from None
 

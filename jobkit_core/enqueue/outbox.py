@@ -4,7 +4,6 @@ Each enqueue is one entry, so that its jobs reach the store together. A relay in
 entry. Inserting a job that exists changes nothing, so a crash at any point neither loses nor doubles a job.
 """
 
-import logging
 import threading
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
@@ -13,15 +12,14 @@ from pathlib import Path
 
 from pydantic_core import from_json, to_json
 
-from jobkit_core.concurrency.forks import reset_after_fork
+from jobkit_core.concurrency.forks import ForkAware
 from jobkit_core.concurrency.threads import Threads
+from jobkit_core.logs import log
 from jobkit_core.model.errors import ConfigurationError, JobKitError
 from jobkit_core.model.job import Job, all_values
 from jobkit_core.settings import Settings
 from jobkit_core.stores.contract import Entry, Store
 from jobkit_core.stores.urls import store_for
-
-log = logging.getLogger("jobkit")
 
 _KIND = "outbox"
 _PAGE = 100
@@ -49,14 +47,13 @@ def _unpacked(entries: list[Entry]) -> list[Job]:
     return [Job(*row) for entry in entries for row in from_json(entry.value or "[]")]
 
 
-class Outbox:
+class Outbox(ForkAware):
     def __init__(self, store: Store, target: Store, threads: Threads, on_relayed: Callable[[list[Job]], None]) -> None:
         self.store = store
         self._target = target
         self._threads = threads
         self._on_relayed = on_relayed
-        self.after_fork()
-        reset_after_fork(self)
+        super().__init__()
 
     def after_fork(self) -> None:
         self._overdue: threading.Event | None = None

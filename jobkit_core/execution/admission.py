@@ -12,13 +12,12 @@ from jobkit_core.execution.deadlines import Deadlines
 from jobkit_core.hooks.observers import Observers
 from jobkit_core.limits.limiter import Limiter, recheck_delay
 from jobkit_core.limits.permits import Permit, permits_for
+from jobkit_core.logs import log
 from jobkit_core.model.errors import StoreUnavailable, UnknownField
 from jobkit_core.model.job import ENQUEUED, Job
 from jobkit_core.model.times import SECOND
 from jobkit_core.model.transitions import unserved_delay
 from jobkit_core.updater import Updater
-
-log = logging.getLogger("jobkit")
 
 _LOCKED_DELAY = SECOND // 10
 _LONGEST_UNREADABLE = 3600 * SECOND
@@ -101,10 +100,10 @@ class Admission:
         wanted = attempt.permits = [each for each in permits if not (self.ignores_rates and each.window)]
         try:
             if full := await self._limiter.acquire(wanted, on_loop):
-                full.awaited, now = True, self._now()
+                full.blocked, now = True, self._now()
                 return PutBack(now, recheck_delay(job, now), full.key)
             if job.unique_key or job.read_notes().get("crashes"):
-                if not (started := await self._starts.ask(job, on_loop)):
+                if not (started := await self._starts.submit(job, on_loop)):
                     # A transaction that matched its key may have locked it. The job must see what that commits.
                     return PutBack(self._now(), _LOCKED_DELAY)
                 attempt.job = started

@@ -1,6 +1,5 @@
 """`complete_in`: a job's success and its database effects in one commit."""
 
-import logging
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -12,6 +11,7 @@ from sqlalchemy.orm import Session, SessionTransaction
 from jobkit_core.concurrency.threads import Loops
 from jobkit_core.enqueue.sessions import SyncSide, UserSession, bind_of, connection_of, elsewhere, join
 from jobkit_core.execution.attempt import Attempt, Stop
+from jobkit_core.logs import log
 from jobkit_core.model import transitions
 from jobkit_core.model.errors import ConfigurationError, JobCancelled
 from jobkit_core.model.job import Job
@@ -19,8 +19,6 @@ from jobkit_core.model.transitions import Outcome
 from jobkit_core.stores.contract import Jobs, Store
 from jobkit_core.stores.sql.store import dialect_of
 from jobkit_core.updater import LOCKED_PAUSE, Change, Changed, reapply
-
-log = logging.getLogger("jobkit")
 
 _OWN_COMMIT = (
     "The session was given to complete_in, so JobKit commits it when the handler returns. A commit before that "

@@ -15,9 +15,8 @@ from jobkit_core.execution.attempt import Attempt, Ending
 from jobkit_core.execution.context import AttemptContext, ContextServices
 from jobkit_core.execution.invocation import Invoker
 from jobkit_core.execution.outcomes import Decider, Invocation, log_outcome
+from jobkit_core.logs import log
 from jobkit_core.model.errors import JobKitError
-
-log = logging.getLogger("jobkit")
 
 _GENERATOR_FLAGS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 

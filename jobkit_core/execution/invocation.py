@@ -3,7 +3,6 @@
 import asyncio
 import contextvars
 import inspect
-import logging
 import os
 import sys
 import traceback
@@ -15,7 +14,7 @@ from types import CoroutineType
 from typing import Any, NoReturn
 
 from jobkit_core.api.filters import Filter, PerformedEvent, PerformingEvent
-from jobkit_core.concurrency.forks import reset_after_fork
+from jobkit_core.concurrency.forks import ForkAware, reset_after_fork
 from jobkit_core.concurrency.threads import Loops, Threads
 from jobkit_core.execution.attempt import Attempt
 from jobkit_core.execution.context import AttemptContext
@@ -23,17 +22,16 @@ from jobkit_core.execution.deadlines import Deadlines
 from jobkit_core.execution.outcomes import Decider, Invocation, ProcessDied, note_stop
 from jobkit_core.hooks.filters import with_instances
 from jobkit_core.hooks.injection import NeedsLoop, activate
+from jobkit_core.logs import log
 from jobkit_core.model.errors import JobCancelled
 from jobkit_core.model.job import SUCCEEDED
 from jobkit_core.model.transitions import Outcome
-
-log = logging.getLogger("jobkit")
 
 RunIsolated = Callable[[Attempt, Callable[[], None]], Outcome]
 """Runs an attempt in another process, and calls back when that is ready for it. Raises `ProcessDied`."""
 
 
-class Invoker:
+class Invoker(ForkAware):
     def __init__(
         self, threads: Threads, loops: Loops, deadlines: Deadlines, decider: Decider, run_isolated: RunIsolated | None
     ) -> None:

@@ -15,14 +15,13 @@ from jobkit_core.execution.attempt import Attempt, Stop
 from jobkit_core.execution.context import AttemptContext
 from jobkit_core.execution.retries import after_failure
 from jobkit_core.hooks.filters import FilterRunner
+from jobkit_core.logs import log
 from jobkit_core.model.errors import Abort, InvalidJob, JobCancelled, JobTimeout, Snooze
 from jobkit_core.model.failure import ErrorInfo, describe
 from jobkit_core.model.job import CANCELLED, ENQUEUED, FAILED, FINISHED, SCHEDULED, SUCCEEDED, Job, Notes, State
 from jobkit_core.model.times import SECOND, micros, seconds
 from jobkit_core.model.transitions import MANY_INTERRUPTIONS, Outcome, after_crashing_alone
 from jobkit_core.serialization.json_values import lenient_json
-
-log = logging.getLogger("jobkit")
 
 _TIME_TO_NOTICE_A_STOP = 3.0
 _STOPPED_EXIT_CODES = {code for number in (signal.SIGTERM, signal.SIGINT) for code in (-number, 128 + number)}

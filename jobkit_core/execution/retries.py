@@ -1,17 +1,15 @@
 """What happens when a job fails: it is retried after a delay, until no retry is left."""
 
-import logging
 import random
 
 from jobkit_core.api.options import JobOptions
 from jobkit_core.concurrency.backoff import backoff
+from jobkit_core.logs import log
 from jobkit_core.model.errors import Abort
 from jobkit_core.model.failure import describe
 from jobkit_core.model.job import CANCELLED, ENQUEUED, FAILED, SCHEDULED, Job
 from jobkit_core.model.times import micros, seconds
 from jobkit_core.model.transitions import Outcome
-
-log = logging.getLogger("jobkit")
 
 FIRST_DELAY = 15
 LONGEST_DELAY = 6 * 3600

@@ -1,6 +1,5 @@
 """Tells filters and signal receivers what was stored. Nothing that they do changes a job."""
 
-import logging
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
@@ -13,12 +12,11 @@ from jobkit_core.api.filters import CreatedEvent, Filter, JobEvent, StateChanged
 from jobkit_core.api.info import WorkerInfo
 from jobkit_core.concurrency.threads import run_now
 from jobkit_core.hooks.filters import FilterRunner
+from jobkit_core.logs import log
 from jobkit_core.model.job import CANCELLED, ENQUEUED, FAILED, PROCESSING, SCHEDULED, SUCCEEDED, Job, State
 from jobkit_core.model.signatures import signature
 from jobkit_core.registry import JobType, Registry
 from jobkit_core.stores.contract import Store
-
-log = logging.getLogger("jobkit")
 
 _ON_ENTERING = {
     PROCESSING: signals.job_started,

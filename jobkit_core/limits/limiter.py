@@ -15,7 +15,7 @@ from typing import Any
 
 from pydantic_core import from_json, to_json
 
-from jobkit_core.concurrency.forks import reset_after_fork
+from jobkit_core.concurrency.forks import ForkAware
 from jobkit_core.concurrency.group_commit import GroupCommit
 from jobkit_core.concurrency.wakeups import Wakeups
 from jobkit_core.limits.permits import Permit, PermitPool
@@ -110,13 +110,12 @@ class Usage:
         return replace(self.entry, value=value, due_at=due_at)
 
 
-class Limiter:
+class Limiter(ForkAware):
     def __init__(self, store: Store, updater: Updater, wakeups: Wakeups) -> None:
         self._store = store
         self._updater = updater
         self._wakeups = wakeups
-        self.after_fork()
-        reset_after_fork(self)
+        super().__init__()
 
     def after_fork(self) -> None:
         self._editing = threading.Lock()
@@ -188,7 +187,7 @@ class Limiter:
         if self._pool.take(wanted):
             return True
         if not self._is_known_full(wanted) or self._pool.needs_renewal(wanted):
-            await self._requests.ask(wanted, on_loop)
+            await self._requests.submit(wanted, on_loop)
         return self._pool.take(wanted)
 
     def _request(self, wanted: list[Permit]) -> list[None]:
@@ -237,7 +236,7 @@ class Limiter:
             usage.refund(ended)
         else:
             usage.uses[ended[0].job.owner] = self._pool.shrink(ended[0])
-        if any(each.awaited for each in ended):
+        if any(each.blocked for each in ended):
             usage.has_blocked = usage.must_write = True
         if usage.room > 0:
             self._full_until.pop(usage.entry.key, None)

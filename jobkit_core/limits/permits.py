@@ -26,7 +26,7 @@ class Permit:
     taken_at: int | None = None
     lapsed: bool = False  # its start was counted ahead of time, and that instant has passed
     used: bool = False  # the attempt started with it
-    awaited: bool = False  # its limit was full, so the job is blocked
+    blocked: bool = False  # its limit was full
     released: bool = False  # its task may have been cancelled while it waited for the store
 
 

@@ -1,18 +1,16 @@
 """Tidies up, a page at a time: relays the outbox, settles what a crash left, and applies retention."""
 
-import logging
 import time
 from collections.abc import Iterator
 
 from jobkit_core.enqueue.outbox import Outbox
+from jobkit_core.logs import log
 from jobkit_core.maintenance.retention import expire
 from jobkit_core.model.errors import JobKitError
 from jobkit_core.model.times import SECOND
 from jobkit_core.settings import Settings
 from jobkit_core.stores.contract import Store
 from jobkit_core.workflows.settling import Workflows
-
-log = logging.getLogger("jobkit")
 
 _RELAY_RETRY = 2.0
 _SHORTEST_EXPIRY_INTERVAL, _LONGEST_EXPIRY_INTERVAL = 0.5, 60.0

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pydantic_core import from_json
 
 from jobkit_core.execution.retries import after_failure
+from jobkit_core.logs import log
 from jobkit_core.maintenance.dead_workers import DeadWorkerDetector
 from jobkit_core.model import transitions
 from jobkit_core.model.errors import JobTimeout
@@ -20,8 +21,6 @@ from jobkit_core.stores.query import Query
 from jobkit_core.updater import Updater
 from jobkit_core.worker_registry import HEARTBEAT, PROFILE, Heartbeat, WorkerRegistry
 from jobkit_core.workflows.settling import Workflows
-
-log = logging.getLogger("jobkit")
 
 
 class Rescuer:

@@ -1,6 +1,5 @@
 """Reads the store at each scrape."""
 
-import logging
 from collections.abc import Callable, Iterator
 from itertools import accumulate
 
@@ -8,14 +7,13 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from jobkit_core.api.info import QueueInfo
+from jobkit_core.logs import log
 from jobkit_core.model.errors import JobKitError
 from jobkit_core.model.job import AWAITING, FAILED, PROCESSING, SCHEDULED
 from jobkit_core.model.times import to_datetime
 from jobkit_core.prometheus.meter import BUCKETS, EVENTS, MAX_QUEUES, OTHER, Series, Totals, meter_for, read_totals
 from jobkit_core.runtime import Runtime
 from jobkit_core.stores.query import Query
-
-log = logging.getLogger("jobkit")
 
 UP = "jobkit_store_up"
 _UP = UP, "Whether the store answered this scrape."

@@ -1,7 +1,6 @@
 """Counts a kit's signals, and adds the counts to totals in the store, where they outlast any process."""
 
 import atexit
-import logging
 import threading
 import time
 from bisect import bisect_left
@@ -13,15 +12,14 @@ from pydantic_core import from_json, to_json
 
 from jobkit_core import signals
 from jobkit_core.api.info import JobInfo
-from jobkit_core.concurrency.forks import notice_fork, reset_after_fork
+from jobkit_core.concurrency.forks import ForkAware, notice_fork
 from jobkit_core.concurrency.threads import start_thread
 from jobkit_core.hooks.observers import signalling_store
+from jobkit_core.logs import log
 from jobkit_core.model.errors import JobKitError
 from jobkit_core.model.ids import new_token
 from jobkit_core.model.job import State
 from jobkit_core.stores.contract import Entry, Store
-
-log = logging.getLogger("jobkit")
 
 BUCKETS = (0.005, 0.025, 0.1, 0.25, 1.0, 2.5, 10.0, 30.0, 60.0, 300.0, 900.0, 3600.0, 21600.0)
 EVENTS = ("enqueued", "succeeded", "retried", "failed", "cancelled")
@@ -87,13 +85,12 @@ def _observe(series: Series, label: str, limit: int, took: timedelta) -> None:
     row[-1] += max(0.0, took.total_seconds())
 
 
-class Meter:
+class Meter(ForkAware):
     """This process's counts for one store."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self.after_fork()
-        reset_after_fork(self)
+        super().__init__()
 
     def after_fork(self) -> None:
         self._counting, self._flushing = threading.Lock(), threading.Lock()

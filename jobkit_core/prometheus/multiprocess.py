@@ -1,6 +1,5 @@
 """Copies the metrics into the files of the client library's multiprocess mode, whose scrapes read nothing else."""
 
-import logging
 import threading
 import time
 from pathlib import Path
@@ -10,18 +9,17 @@ from prometheus_client.core import Metric
 from prometheus_client.registry import CollectorRegistry
 
 from jobkit_core import signals
-from jobkit_core.concurrency.forks import notice_fork, reset_after_fork
+from jobkit_core.concurrency.forks import ForkAware, notice_fork
 from jobkit_core.concurrency.threads import start_thread
 from jobkit_core.kit import JobKit
+from jobkit_core.logs import log
 from jobkit_core.model.errors import ConfigurationError
 from jobkit_core.prometheus.collector import UP, StoreCollector
-
-log = logging.getLogger("jobkit")
 
 _INTERVAL = 5.0
 
 
-class Copier:
+class Copier(ForkAware):
     """Writes every series as a gauge. The totals cover all processes already, and the library would sum counters."""
 
     def __init__(self, kit: JobKit, folder: str) -> None:
@@ -29,8 +27,7 @@ class Copier:
         self._stamp = Path(folder, "jobkit.copied")
         self._gauges: dict[str, Gauge] = {}
         self._series: set[Gauge] = set()
-        self.after_fork()
-        reset_after_fork(self)
+        super().__init__()
         # The thread starts on first use, as the app is also imported by processes that only fork or run a command.
         for signal in (signals.worker_started, signals.job_enqueued):
             signal.connect(self._start, kit.sender, weak=False)

@@ -4,7 +4,6 @@ Every worker does this. A tick's job gets its id from the schedule and the insta
 schedule moves on. So a race or a crash can neither double a tick nor lose it.
 """
 
-import logging
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -14,6 +13,7 @@ from jobkit_core.api.options import JobOptions
 from jobkit_core.concurrency.threads import run_now
 from jobkit_core.enqueue.creator import Creator
 from jobkit_core.enqueue.drafts import Draft, DraftOptions
+from jobkit_core.logs import log
 from jobkit_core.model import history, ids, transitions
 from jobkit_core.model.job import ANY_END, FINISHED, Job
 from jobkit_core.model.times import SECOND
@@ -24,8 +24,6 @@ from jobkit_core.registry import JobType, Registry
 from jobkit_core.stores.contract import PAGE, Entry, Store
 from jobkit_core.stores.paging import in_pages, pages_by_id, without_contents
 from jobkit_core.updater import Updater
-
-log = logging.getLogger("jobkit")
 
 _MOST_CHARACTERS = 8_000_000
 _KEEP_ORPHANS = 30 * 86_400 * SECOND  # declared schedules that no worker fires any more

@@ -1,6 +1,5 @@
 """Keeps the store's schedules: add, change, remove and list."""
 
-import logging
 import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
@@ -9,6 +8,7 @@ from functools import cached_property, partial
 from jobkit_core.api.info import RecurringInfo, arguments_of
 from jobkit_core.api.recurring import Recurring
 from jobkit_core.concurrency.wakeups import Wakeups
+from jobkit_core.logs import log
 from jobkit_core.model.errors import InvalidSchedule
 from jobkit_core.model.times import seconds, to_datetime
 from jobkit_core.recurring.declarations import Declaration, clashes, keys_to_keep
@@ -16,8 +16,6 @@ from jobkit_core.recurring.ticks import KIND, Schedule, schedule_key, updated
 from jobkit_core.registry import Registry
 from jobkit_core.stores.contract import Entry, Store
 from jobkit_core.worker_registry import WorkerRegistry
-
-log = logging.getLogger("jobkit")
 
 Edit = Callable[[Schedule | None], Schedule | None]
 

@@ -1,32 +1,29 @@
 """What all persistent stores share: opening once, retries, and the server's clock."""
 
-import logging
 import threading
 from abc import abstractmethod
 from collections.abc import Callable
 from typing import TypeVar
 
-from jobkit_core.concurrency.forks import notice_fork, reset_after_fork
+from jobkit_core.concurrency.forks import ForkAware, notice_fork
+from jobkit_core.logs import log
 from jobkit_core.model.errors import StoreUnavailable
 from jobkit_core.settings import Settings
 from jobkit_core.stores.clock import ServerClock
 from jobkit_core.stores.contract import Store
 from jobkit_core.stores.retries import Fault, Retrier
 
-log = logging.getLogger("jobkit")
-
 T = TypeVar("T")
 
 
-class DurableStore(Store):
+class DurableStore(Store, ForkAware):
     def __init__(self, settings: Settings, description: str) -> None:
         self.description = description
         self._settings = settings
         self._retrier = Retrier(description, settings.store_timeout, self._diagnose)
         self._clock = ServerClock(self._read_clock)
         self._opened = False
-        self.after_fork()
-        reset_after_fork(self)
+        super().__init__()
 
     def after_fork(self) -> None:
         self._opening = threading.Lock()

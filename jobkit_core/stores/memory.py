@@ -10,7 +10,7 @@ from itertools import chain, islice
 from operator import attrgetter
 from pathlib import Path
 
-from jobkit_core.concurrency.forks import reset_after_fork
+from jobkit_core.concurrency.forks import ForkAware
 from jobkit_core.model.job import ENQUEUED, PROCESSING, Job
 from jobkit_core.settings import Settings
 from jobkit_core.stores.contract import PAGE_BYTES, PAUSED_QUEUE, Claim, Entry, Head, Page, Store, claim_order, page_of
@@ -20,7 +20,7 @@ _IndexKey = tuple[object, ...]  # a field of `Query`, and the values that it loo
 _HeapItem = tuple[int, int, str, int]  # claim order, then the job's version: a later version makes the item stale
 
 
-class MemoryStore(Store):
+class MemoryStore(Store, ForkAware):
     description = "memory://"
     durable = False
 
@@ -29,8 +29,7 @@ class MemoryStore(Store):
         self._index: dict[_IndexKey, set[str]] = {}
         self._queues: defaultdict[str, list[_HeapItem]] = defaultdict(list)
         self._entries: defaultdict[str, dict[str, Entry]] = defaultdict(dict)
-        self.after_fork()
-        reset_after_fork(self)
+        super().__init__()
 
     def after_fork(self) -> None:
         self._lock = threading.Lock()

@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from jobkit_core.concurrency.forks import notice_fork, reset_after_fork
+from jobkit_core.concurrency.forks import ForkAware, notice_fork
 from jobkit_core.concurrency.threads import start_thread
 from jobkit_core.stores.retries import checking_connection
 
@@ -33,7 +33,7 @@ class _Pooled(Generic[C]):
     expires_at: float
 
 
-class ConnectionPool(Generic[C]):
+class ConnectionPool(ForkAware, Generic[C]):
     """Under light load, callers take turns on one connection. Under heavy load, each gets its own at once.
 
     Nobody waits longer than `LONGEST_WAIT`, so a heartbeat always gets a connection. `check` raises if a connection is
@@ -47,8 +47,7 @@ class ConnectionPool(Generic[C]):
         self._idle: list[_Pooled[C]] = []
         self._lent: dict[int, _Pooled[C]] = {}
         self._inherited: list[_Pooled[C]] = []
-        self.after_fork()
-        reset_after_fork(self)
+        super().__init__()
 
     def after_fork(self) -> None:
         self._inherited += [*self._idle, *self._lent.values()]  # closing one would end the parent's session

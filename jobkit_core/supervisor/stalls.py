@@ -1,6 +1,5 @@
 """Looks after a worker process that cannot run Python, because native code holds its interpreter lock."""
 
-import logging
 import signal
 import sys
 import time
@@ -11,6 +10,7 @@ import psutil
 
 from jobkit_core.concurrency.background_loop import BackgroundLoop
 from jobkit_core.hooks.injection import Host
+from jobkit_core.logs import log
 from jobkit_core.model.errors import StoreUnavailable
 from jobkit_core.model.job import PROCESSING
 from jobkit_core.model.transitions import after_stall
@@ -22,8 +22,6 @@ from jobkit_core.supervisor.messages import Rescue, Started
 from jobkit_core.supervisor.vitals import Vitals
 from jobkit_core.worker.lease import time_to_obey
 from jobkit_core.worker_registry import heartbeat_interval
-
-log = logging.getLogger("jobkit")
 
 _SHORTEST_STALL = 0.5
 _TIME_TO_RECOVER = 1.0  # the supervisor may have been paused too, together with its container

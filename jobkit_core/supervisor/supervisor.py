@@ -1,6 +1,5 @@
 """The supervisor. It starts each child in a fresh interpreter, so none inherits a connection or a thread."""
 
-import logging
 import math
 import os
 import time
@@ -12,14 +11,13 @@ import click
 import watchfiles
 
 from jobkit_core.concurrency.backoff import backoff
+from jobkit_core.logs import log
 from jobkit_core.supervisor.messages import Failed, Options, Rescue, Retiring, Started, Stop, Stopped
 from jobkit_core.supervisor.processes import OwnedProcess, reap_strangers
 from jobkit_core.supervisor.stalls import StallWatch
 from jobkit_core.supervisor.startup import run_with_app
 from jobkit_core.supervisor.vitals import Vitals
 from jobkit_core.worker.stop_signals import on_stop_signals
-
-log = logging.getLogger("jobkit")
 
 _WORKER_PROCESS = "jobkit_core.supervisor.worker_process:WorkerProcess"
 _TICK = 0.1

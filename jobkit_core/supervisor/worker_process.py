@@ -1,7 +1,6 @@
 """A worker process's life: it rescues jobs, works until it is stopped or due for replacement, and exits."""
 
 import atexit
-import logging
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -13,6 +12,7 @@ import click
 import psutil
 
 from jobkit_core.concurrency.threads import start_thread
+from jobkit_core.logs import log
 from jobkit_core.model.errors import ConfigurationError
 from jobkit_core.runtime import Runtime
 from jobkit_core.supervisor.isolation import IsolatedProcesses
@@ -23,8 +23,6 @@ from jobkit_core.supervisor.vitals import PULSE_INTERVAL, Vitals
 from jobkit_core.terminal import printable
 from jobkit_core.worker.running import RunningWorker
 from jobkit_core.worker.worker import tuned_interpreter
-
-log = logging.getLogger("jobkit")
 
 _MOST_LISTED = 8
 

@@ -68,7 +68,7 @@ class Clock:
         length = seconds(duration, "duration", ConfigurationError)
         if not length and duration:
             raise ConfigurationError(f"The clock cannot move on by {duration!r}. To go back, use jump_to.")
-        if any(worker.profile.name != DRAIN for worker in self._runtime.workers.members()):
+        if any(worker.profile.name != DRAIN for worker in self._runtime.workers.registered()):
             raise ConfigurationError(
                 "A worker is running, and would race the Clock for the jobs. Turn run_workers off in this test."
             )

@@ -1,6 +1,5 @@
 """Claims due jobs, and turns those that this worker can run into attempts."""
 
-import logging
 import sys
 import time
 from collections.abc import Collection
@@ -9,6 +8,7 @@ from enum import Enum, auto
 
 from jobkit_core.execution.attempt import Attempt
 from jobkit_core.execution.plans import Plan, Plans
+from jobkit_core.logs import log
 from jobkit_core.model import transitions
 from jobkit_core.model.ids import new_token
 from jobkit_core.model.job import Job
@@ -17,8 +17,6 @@ from jobkit_core.updater import Updater
 from jobkit_core.worker.lease import Lease
 from jobkit_core.worker.picker import Picker
 from jobkit_core.worker_registry import WorkerRegistry
-
-log = logging.getLogger("jobkit")
 
 
 class Isolation(Enum):

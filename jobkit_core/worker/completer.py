@@ -1,6 +1,5 @@
 """Stores how attempts ended, in batches, and then does what follows: permits, dependants and observers."""
 
-import logging
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -15,14 +14,13 @@ from jobkit_core.execution.attempt import Attempt
 from jobkit_core.hooks.observers import Observers
 from jobkit_core.limits.limiter import Limiter
 from jobkit_core.limits.permits import Permit
+from jobkit_core.logs import log
 from jobkit_core.model.errors import JobKitError, StoreUnavailable
 from jobkit_core.model.job import ENQUEUED, FAILED, FINISHED, SUCCEEDED, Job
 from jobkit_core.model.transitions import Outcome
 from jobkit_core.stores.contract import PAGE_BYTES, Store
 from jobkit_core.updater import LOCKED_PAUSE, Changed, reapply
 from jobkit_core.workflows.settling import Workflows
-
-log = logging.getLogger("jobkit")
 
 _MOST_FOLLOW_UPS = 5
 _FLUSH_INTERVAL, _LONGEST_FLUSH_INTERVAL = 1.0, 15.0

@@ -4,7 +4,7 @@ import threading
 from concurrent.futures import Future
 from dataclasses import dataclass
 
-from jobkit_core.concurrency.forks import reset_after_fork
+from jobkit_core.concurrency.forks import ForkAware
 from jobkit_core.concurrency.threads import Threads
 from jobkit_core.concurrency.wakeups import Wakeups
 from jobkit_core.stores.contract import Store
@@ -29,20 +29,19 @@ class Health:
         return self.live and self.ready
 
 
-class Probe:
+class Probe(ForkAware):
     def __init__(self, store: Store, threads: Threads, wakeups: Wakeups) -> None:
         self._store = store
         self._threads = threads
         self._wakeups = wakeups
-        self.after_fork()
-        reset_after_fork(self)
+        super().__init__()
 
     def after_fork(self) -> None:
         self._lock = threading.Lock()
         self._asking: Future[str | None] | None = None
 
     def check(self, timeout: float) -> Health:
-        workers = [each for each in list(self._wakeups.sleepers) if isinstance(each, RunningWorker)]
+        workers = [each for each in list(self._wakeups.listeners) if isinstance(each, RunningWorker)]
         jammed = [worker for worker in workers if len(worker.lease.stuck) >= worker.slots.size]
         jams = [f"Every slot of worker {worker.id} is held by a stuck job." for worker in jammed]
         try:

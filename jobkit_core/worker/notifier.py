@@ -1,6 +1,5 @@
 """Calls signal receivers and observing filters on a thread of their own, so that a slow one delays nothing stored."""
 
-import logging
 import sys
 import time
 from collections import deque
@@ -8,8 +7,7 @@ from collections.abc import Callable
 
 from jobkit_core.concurrency.background_loop import BackgroundLoop
 from jobkit_core.hooks.observers import deliver_later
-
-log = logging.getLogger("jobkit")
+from jobkit_core.logs import log
 
 _SHORTEST_BACKLOG, _LONGEST_BACKLOG = 150, 6000  # jobs
 _BACKLOG_SECONDS = 2.0

@@ -1,7 +1,6 @@
 """One running worker: the order in which its threads start and stop."""
 
 import atexit
-import logging
 import os
 import threading
 import time
@@ -14,6 +13,7 @@ from jobkit_core.concurrency.threads import start_thread
 from jobkit_core.concurrency.wakeups import Wakeups
 from jobkit_core.execution.attempt import Attempt, Stop
 from jobkit_core.hooks.observers import Observers
+from jobkit_core.logs import log
 from jobkit_core.maintenance.cleaner import Cleaner
 from jobkit_core.maintenance.rescuer import Rescuer
 from jobkit_core.maintenance.scheduler import Scheduler
@@ -29,8 +29,6 @@ from jobkit_core.worker.lease import Lease
 from jobkit_core.worker.notifier import Notifier
 from jobkit_core.worker.slots import SlotPool
 from jobkit_core.worker_registry import HEARTBEAT, heartbeat_interval
-
-log = logging.getLogger("jobkit")
 
 _TIME_TO_NOTICE = 1.0  # for attempts to return once the grace is over
 _TIME_TO_WIND_DOWN = 1.0
@@ -81,7 +79,7 @@ class RunningWorker:
         self.scheduler.declare()
 
     def start(self) -> None:
-        self.wakeups.sleepers.append(self)
+        self.wakeups.listeners.append(self)
         try:
             self.notifier.loop.start()
             self.completer.start(self.notifier.serve_this_thread)
@@ -112,8 +110,8 @@ class RunningWorker:
         """Lets the running jobs end as usual: a failure or a crash is still their own."""
         if self._listener.stopping.is_set():
             return
-        if self in self.wakeups.sleepers:
-            self.wakeups.sleepers.remove(self)
+        if self in self.wakeups.listeners:
+            self.wakeups.listeners.remove(self)
         for loop in (self._listener, *self._loops):
             loop.stop()
         self.fetcher.hand_back(self.slots.take_back())

@@ -4,7 +4,6 @@ A slot moves between the two only when its next job needs the other, so a run of
 """
 
 import asyncio
-import logging
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -14,10 +13,9 @@ from functools import partial
 from jobkit_core.concurrency.threads import Loops, Threads, run_now
 from jobkit_core.execution.attempt import Attempt, Ending
 from jobkit_core.execution.executor import Executor
+from jobkit_core.logs import log
 from jobkit_core.model.transitions import Outcome
 from jobkit_core.worker.prefetch import Backlog
-
-log = logging.getLogger("jobkit")
 
 
 class SlotPool:

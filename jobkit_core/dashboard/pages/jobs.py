@@ -62,7 +62,7 @@ def _quick_count(ctx: PageContext, query: Query) -> str:
 
 
 def _known_names(ctx: PageContext) -> list[str]:
-    handled = (name for worker in ctx.admin.workers.members() for name in worker.profile.job_names)
+    handled = (name for worker in ctx.admin.workers.registered() for name in worker.profile.job_names)
     return sorted({*ctx.admin.registry.by_name, *handled})
 
 

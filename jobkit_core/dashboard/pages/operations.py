@@ -86,7 +86,7 @@ def workers(ctx: PageContext) -> Response:
     now = ctx.admin.now()
     rows = [
         (worker.info(now), ctx.infos(held[worker.id][:_JOBS_SHOWN]), len(held[worker.id]))
-        for worker in ctx.admin.workers.members()
+        for worker in ctx.admin.workers.registered()
         if ctx.admin.tenant is None or held[worker.id]
     ]
     return ctx.render("workers.html", workers=rows)

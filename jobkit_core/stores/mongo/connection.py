@@ -11,7 +11,7 @@ from bson import CodecOptions
 from pymongo import MongoClient, ReadPreference, WriteConcern, errors, timeout, uri_parser
 from pymongo.read_concern import ReadConcern
 
-from jobkit_core.concurrency.forks import notice_fork, reset_after_fork
+from jobkit_core.concurrency.forks import ForkAware, notice_fork
 from jobkit_core.model.errors import ConfigurationError
 from jobkit_core.settings import Settings
 from jobkit_core.stores import advice
@@ -31,7 +31,7 @@ _carries_jobs = ContextVar("jobkit_carries_jobs", default=False)
 logging.getLogger("pymongo.command").addFilter(lambda record: not _carries_jobs.get())
 
 
-class MongoConnection:
+class MongoConnection(ForkAware):
     def __init__(self, settings: Settings, retrier: Retrier) -> None:
         scheme, _, rest = settings.url.partition("://")
         self._url = url = f"{scheme.lower()}://{rest}"
@@ -51,8 +51,7 @@ class MongoConnection:
                 raise ConfigurationError(f"The setting url has an option that PyMongo refuses: {error}") from None
         # The driver owns the connections. A pool of placeholders limits and checks them, as on other stores.
         self._pool = ConnectionPool(object, self._check, lambda placeholder: None)
-        self.after_fork()
-        reset_after_fork(self)
+        super().__init__()
 
     def after_fork(self) -> None:
         self._lock = threading.Lock()

@@ -9,7 +9,7 @@ import time
 import redis
 from redis.sentinel import MasterNotFoundError
 
-from jobkit_core.concurrency.forks import reset_after_fork
+from jobkit_core.concurrency.forks import ForkAware
 
 Address = tuple[str, int]
 
@@ -18,7 +18,7 @@ _LONGEST_IDLE = 30.0  # after that, a NAT may have dropped the connections to th
 _SKIP_FACTOR = 10  # a sentinel that fails is skipped for this many times as long as it took to fail
 
 
-class Sentinels:
+class Sentinels(ForkAware):
     """While no sentinel answers, the primary is the last that one named."""
 
     def __init__(self, clients: list[redis.Redis], service: str) -> None:
@@ -28,8 +28,7 @@ class Sentinels:
         self._is_up = False
         self._asked_at = 0.0
         self._last_error = ""
-        self.after_fork()
-        reset_after_fork(self)
+        super().__init__()
 
     def after_fork(self) -> None:
         self._asking = threading.Lock()

@@ -1,17 +1,14 @@
 """Whether a Redis server is fit to hold jobs, and what its errors mean."""
 
-import logging
-
 import redis
 from redis import exceptions
 from redis.sentinel import MasterNotFoundError
 
+from jobkit_core.logs import log
 from jobkit_core.model.errors import ConfigurationError
 from jobkit_core.stores import advice
 from jobkit_core.stores.retries import Fault
 from jobkit_core.stores.urls import SENTINEL_URL
-
-log = logging.getLogger("jobkit")
 
 NO_CLUSTER = "JobKit cannot use Redis Cluster, where moving a slot could split a write. Use one server, or Sentinel."
 _OLDEST = (6, 0)

@@ -7,7 +7,7 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Integer, Select, bindparam, func, literal_column, or_, select
 
-from jobkit_core.concurrency.forks import reset_after_fork
+from jobkit_core.concurrency.forks import ForkAware
 from jobkit_core.model.job import ENQUEUED, SCHEDULED, State
 from jobkit_core.stores.query import EXACT_FIELDS, Order, Query
 from jobkit_core.stores.sql.generic.dialect import Dialect
@@ -19,14 +19,13 @@ _IN_THE_TEXT = ("states", "order", "unsettled", "retried")
 _PARAMETERS = [field.name for field in fields(Query) if field.name not in _IN_THE_TEXT]
 
 
-class Selects:
+class Selects(ForkAware):
     def __init__(self, dialect: Dialect, *, hides_id: bool = False) -> None:
         """`hides_id` keeps the planner off the primary key."""
         self._dialect, self._tables = dialect, dialect.tables
         self._hides_id = hides_id
         self._built: dict[object, Select[Any]] = {}
-        self.after_fork()
-        reset_after_fork(self)
+        super().__init__()
 
     def after_fork(self) -> None:
         self._building = threading.Lock()

@@ -16,7 +16,7 @@ from weakref import WeakSet
 from sqlalchemy import URL, Connection, QueuePool, create_engine
 from sqlalchemy.exc import DBAPIError
 
-from jobkit_core.concurrency.forks import notice_fork, reset_after_fork
+from jobkit_core.concurrency.forks import ForkAware, notice_fork, reset_after_fork
 from jobkit_core.model.errors import ConfigurationError
 from jobkit_core.model.job import Job
 from jobkit_core.settings import Settings
@@ -51,7 +51,7 @@ class _Fetched:
         return self.rows
 
 
-class SqliteConnections(Connections):
+class SqliteConnections(Connections, ForkAware):
     is_local = True
 
     def __post_init__(self) -> None:

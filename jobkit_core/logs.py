@@ -1,0 +1,5 @@
+"""The logger for everything that JobKit itself reports."""
+
+import logging
+
+log = logging.getLogger("jobkit")

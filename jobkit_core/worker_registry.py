@@ -99,4 +99,4 @@ class WorkerRegistry:
         return True
 
     def remove(self, kind: str, worker_id: str) -> None:
-        self._store.swap([replace(entry, value=None) for entry in self._store.read(kind, [worker_id])])
+        self._store.delete_entries(self._store.read(kind, [worker_id]))

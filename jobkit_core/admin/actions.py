@@ -8,7 +8,6 @@ from jobkit_core.enqueue.outbox import Outbox
 from jobkit_core.model import transitions
 from jobkit_core.model.job import CANCELLED, FAILED, FINISHED, PROCESSING, SCHEDULED, SUCCEEDED, Job
 from jobkit_core.stores.contract import Store
-from jobkit_core.stores.paging import pages
 from jobkit_core.stores.query import Query
 from jobkit_core.updater import Updater
 from jobkit_core.workflows import conditions
@@ -63,7 +62,7 @@ class Actions:
         # Members first: a batch that reopened before them would only fail again.
         for batch in jobs:
             if batch.is_batch and batch.id not in retried_ids and not batch.read_notes().get("cancel"):
-                for members in pages(self._store, Query(batch_id=batch.id, states=(SCHEDULED, FAILED, CANCELLED))):
+                for members in self._store.pages(Query(batch_id=batch.id, states=(SCHEDULED, FAILED, CANCELLED))):
                     if retried := self._retry([job for job in members if job.id not in retried_ids], actor):
                         retried_ids |= {batch.id, *retried}
         rest = [job for job in jobs if job.is_batch or job.id not in retried_ids]
@@ -76,7 +75,7 @@ class Actions:
             return job.state == PROCESSING
         if self._store.count(Query(batch_id=job.id, states=(PROCESSING,)), cap=1):
             return True
-        inner = pages(self._store, Query(batch_id=job.id, name=job.name, states=MAY_FOLLOW_PARENTS))
+        inner = self._store.pages(Query(batch_id=job.id, name=job.name, states=MAY_FOLLOW_PARENTS))
         return any(self._is_running(batch) for page in inner for batch in page)
 
     def _release_dependants(self, jobs: Sequence[Job]) -> None:
@@ -85,10 +84,10 @@ class Actions:
         self._updater.apply(self._store.get(incomplete), lambda batch: batch.noted(lost_member=True))
         for job in jobs:
             if job.read_notes().get("watched"):
-                for children in pages(self._store, Query(parent_id=job.id, states=MAY_FOLLOW_PARENTS)):
+                for children in self._store.pages(Query(parent_id=job.id, states=MAY_FOLLOW_PARENTS)):
                     self._workflows.settle(self._updater.apply(children, partial(_forget_if_met, parent=job)))
             if job.is_batch:
-                for members in pages(self._store, Query(batch_id=job.id, states=FINISHED)):
+                for members in self._store.pages(Query(batch_id=job.id, states=FINISHED)):
                     self._release_dependants([_outside_batch(member) for member in members])
                     self._store.delete(self._store.get([member.id for member in members]))
 

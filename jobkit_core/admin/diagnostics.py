@@ -18,7 +18,6 @@ from jobkit_core.model.transitions import LONGEST_UNSERVED_DELAY, MANY_INTERRUPT
 from jobkit_core.recurring.ticks import Schedule
 from jobkit_core.registry import Registry
 from jobkit_core.stores.contract import PAGE
-from jobkit_core.stores.paging import without_contents
 from jobkit_core.stores.query import Order, Query
 from jobkit_core.worker_registry import Registration
 
@@ -61,7 +60,7 @@ def needs_attention(admin: Admin, *, thorough: bool = False) -> list[Finding]:
     queues = admin.queues(_DEEPEST)
     # A job with an unknown name cycles through these three states. Reading them in that order cannot miss it.
     enqueued = list(_sample_enqueued(admin, queues, live, thorough))
-    running = [without_contents(job) for job in islice(admin.oldest_first(Query(states=(PROCESSING,))), PAGE)]
+    running = [job.without_contents() for job in islice(admin.oldest_first(Query(states=(PROCESSING,))), PAGE)]
     soon = Query(states=(SCHEDULED,), due_by=now + LONGEST_UNSERVED_DELAY, order=Order.DUE)
     scheduled = admin.page(soon, PAGE).jobs
     sampled = list({job.id: job for job in (*enqueued, *running, *scheduled)}.values())

@@ -13,7 +13,6 @@ from jobkit_core.model.ids import new_id
 from jobkit_core.model.job import Job, State
 from jobkit_core.recurring import ticks
 from jobkit_core.stores.contract import PAUSED_QUEUE, Entry, Store
-from jobkit_core.stores.paging import pages
 from jobkit_core.stores.query import Query
 from jobkit_core.worker_registry import WorkerRegistry
 
@@ -31,18 +30,18 @@ class Moved:
 def move_store(source: Store, target: Store) -> Moved:
     """Where both hold the same job or schedule, the target's stays."""
     _check(source, target)
-    for jobs in pages(source, _ALL):
+    for jobs in source.pages(_ALL):
         _copy(jobs, target)
     entries = {kind: source.read(kind) for kind in _KINDS}
     for of_kind in filter(None, entries.values()):
         target.swap([replace(entry, version=0) for entry in of_kind])
 
     moved = 0
-    for jobs in pages(source, _ALL):
+    for jobs in source.pages(_ALL):
         arrived = _ids_in(target, jobs)  # not one that was enqueued meanwhile
         moved += len(arrived) - len(source.delete([job for job in jobs if job.id in arrived]))
     for of_kind in filter(None, entries.values()):
-        source.swap([replace(entry, value=None) for entry in of_kind])
+        source.delete_entries(of_kind)
     if left := source.count(_ALL):
         raise JobKitError(
             f"Something still enqueues to {source.description}, which holds {left:,} more. Stop it, and move again."
@@ -71,7 +70,7 @@ def _are_one(source: Store, target: Store) -> bool:
     try:
         return bool(source.read(_MARK, [key]))
     finally:
-        target.swap([replace(entry, value=None) for entry in target.read(_MARK, [key])])
+        target.delete_entries(target.read(_MARK, [key]))
 
 
 def _copy(jobs: list[Job], target: Store) -> None:

@@ -23,7 +23,6 @@ from jobkit_core.recurring.schedules import Schedules, schedule_of
 from jobkit_core.recurring.ticks import KIND, Schedule
 from jobkit_core.registry import Registry
 from jobkit_core.stores.contract import PAGE, PAUSED_QUEUE, Entry, Page, Store
-from jobkit_core.stores.paging import pages
 from jobkit_core.stores.query import Order, Query
 from jobkit_core.worker_registry import Registration, WorkerRegistry
 
@@ -79,7 +78,7 @@ class Admin:
         return self._store.page(self._own(query), limit)
 
     def oldest_first(self, query: Query, page_size: int = PAGE) -> Iterator[Job]:
-        return chain.from_iterable(pages(self._store, self._own(query), page_size))
+        return chain.from_iterable(self._store.pages(self._own(query), page_size))
 
     def search(self, query: Query, limit: int, seconds: float) -> scan.Found:
         """As `find`, for conditions that no index serves. It stops after about `seconds`."""

@@ -16,8 +16,7 @@ from pydantic_core import from_json, to_json
 from jobkit_core.model.ids import digest
 from jobkit_core.model.job import FAILED, SUCCEEDED
 from jobkit_core.model.times import SECOND
-from jobkit_core.stores.contract import PAGE, Entry, Store
-from jobkit_core.stores.paging import in_pages
+from jobkit_core.stores.contract import PAGE, Entry, Store, in_pages
 
 KIND = "statistics"
 RETRIED = "retried"  # the attempt failed, and another follows
@@ -110,7 +109,7 @@ class StatisticsBuffer:
         now = self._store.now()
         if now >= self._expire_at:
             expired = self._store.read_due(KIND, now, PAGE)
-            self._store.swap([replace(entry, value=None) for entry in expired])
+            self._store.delete_entries(expired)
             self._expire_at = now if len(expired) == PAGE else now + MINUTE
 
 

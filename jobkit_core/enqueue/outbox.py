@@ -7,7 +7,6 @@ entry. Inserting a job that exists changes nothing, so a crash at any point neit
 import threading
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
 from pydantic_core import from_json, to_json
@@ -81,7 +80,7 @@ class Outbox(ForkAware):
         """Deletes the entries of these stored jobs. A relay that died after its insert leaves such entries."""
         ids = {job.id for job in stored}
         left = [entry for entry in self.store.read(_KIND) if any(job.id in ids for job in _unpacked([entry]))]
-        self.store.swap([replace(entry, value=None) for entry in left])
+        self.store.delete_entries(left)
 
     def relay_after_commit(self, enqueues: Sequence[Sequence[Job]]) -> None:
         """Never raises, as the app's commit has succeeded. While a relay is overdue, workers do the later ones."""
@@ -110,7 +109,7 @@ class Outbox(ForkAware):
     def _move(self, entries: list[Entry]) -> bool:
         if jobs := _unpacked(entries):
             self._target.insert(jobs)
-            self.store.swap([replace(entry, value=None) for entry in entries])
+            self.store.delete_entries(entries)
             with suppress(JobKitError):  # maintenance settles what this leaves
                 self._on_relayed(jobs)
         return bool(jobs)

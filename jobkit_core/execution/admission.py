@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 
 from jobkit_core.concurrency.group_commit import GroupCommit
@@ -33,22 +34,17 @@ def decode(attempt: Attempt) -> Decoded:
         return record, (), error
 
 
+@dataclass(eq=False, repr=False)
 class Admission:
-    def __init__(
-        self,
-        now: Callable[[], int],
-        limiter: Limiter,
-        updater: Updater,
-        observers: Observers,
-        deadlines: Deadlines,
-        is_stopping: Callable[[], bool],
-    ) -> None:
-        self._now = now
-        self._limiter = limiter
-        self._starts = GroupCommit(partial(_store_starts, updater))
-        self._observers = observers
-        self._deadlines = deadlines
-        self._is_stopping = is_stopping
+    _now: Callable[[], int]
+    _limiter: Limiter
+    _updater: Updater
+    _observers: Observers
+    _deadlines: Deadlines
+    _is_stopping: Callable[[], bool]
+
+    def __post_init__(self) -> None:
+        self._starts = GroupCommit(partial(_store_starts, self._updater))
         self._unreadable_names: set[str] = set()
         self.ignores_rates = False
 

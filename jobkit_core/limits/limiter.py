@@ -23,7 +23,6 @@ from jobkit_core.model import transitions
 from jobkit_core.model.job import PROCESSING, Job
 from jobkit_core.model.times import SECOND
 from jobkit_core.stores.contract import PAGE, Entry, Store, first_page, size_of_job
-from jobkit_core.stores.paging import pages
 from jobkit_core.stores.query import Query
 from jobkit_core.updater import Updater
 
@@ -279,7 +278,7 @@ class Limiter(ForkAware):
         for key, jobs in room.items():
             if (most := min(jobs, PAGE)) > 0:
                 self._full_until.pop(key, None)
-                yield from islice(chain.from_iterable(pages(self._store, Query(parked_on=key), most)), most)
+                yield from islice(chain.from_iterable(self._store.pages(Query(parked_on=key), most)), most)
 
     def _holds_a_job(self, worker: str) -> bool:
         return bool(self._store.count(Query(states=(PROCESSING,), owner=worker), cap=1))

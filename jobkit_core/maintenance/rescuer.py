@@ -3,7 +3,6 @@
 import logging
 import time
 from collections.abc import Sequence
-from dataclasses import replace
 
 from pydantic_core import from_json
 
@@ -16,7 +15,6 @@ from jobkit_core.model.failure import ErrorInfo
 from jobkit_core.model.job import FAILED, FINISHED, PROCESSING, Job
 from jobkit_core.registry import Registry
 from jobkit_core.stores.contract import Store
-from jobkit_core.stores.paging import pages
 from jobkit_core.stores.query import Query
 from jobkit_core.updater import Updater
 from jobkit_core.worker_registry import HEARTBEAT, PROFILE, Heartbeat, WorkerRegistry
@@ -39,12 +37,12 @@ class Rescuer:
         store, asked_at = self._store, time.monotonic()
         entries = store.read(HEARTBEAT)
         dead = self._detector.silent_for_a_lease(entries, asked_at, healthy_for)
-        dead -= store.swap([replace(entry, value=None) for entry in entries if entry.key in dead])
+        dead -= store.delete_entries(entry for entry in entries if entry.key in dead)
         for owner in dead:
             self._workers.remove(PROFILE, owner)
         # Jobs are found by their owner's lack of a heartbeat, so those of a rescuer that died half-way are too.
         alive = tuple(entry.key for entry in entries if entry.key not in dead)
-        for jobs in pages(store, Query(states=(PROCESSING,), not_owners=alive)):
+        for jobs in store.pages(Query(states=(PROCESSING,), not_owners=alive)):
             owners = {str(job.owner) for job in jobs}
             for owner in owners - {entry.key for entry in store.read(HEARTBEAT, owners)}:  # some joined meanwhile
                 self._rescue([job for job in jobs if job.owner == owner], not self._detector.was_stopping(owner))
@@ -53,7 +51,7 @@ class Rescuer:
         """For a worker that is known to run nothing any more: takes back its jobs, and unregisters it."""
         if crashed:
             crashed = not any(Heartbeat.of(entry).stopping for entry in self._store.read(HEARTBEAT, [owner]))
-        for jobs in pages(self._store, Query(states=(PROCESSING,), owner=owner)):
+        for jobs in self._store.pages(Query(states=(PROCESSING,), owner=owner)):
             self._rescue(jobs, crashed)
         for kind in (PROFILE, HEARTBEAT):
             self._workers.remove(kind, owner)

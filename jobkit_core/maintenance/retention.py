@@ -7,7 +7,6 @@ from jobkit_core.model.job import CANCELLED, FAILED, SUCCEEDED, UNFINISHED, Job
 from jobkit_core.model.times import micros
 from jobkit_core.settings import Settings
 from jobkit_core.stores.contract import Store
-from jobkit_core.stores.paging import pages
 from jobkit_core.stores.query import Query
 
 # A busy worker's threads take turns at the store and the interpreter, so a turn here must undo several of theirs.
@@ -26,7 +25,7 @@ def expire(store: Store, settings: Settings, *, ids_tell_age: bool = True) -> It
         cutoff = store.now() - micros(keep)
         # A job is made before it finishes, so the ids bound the scan to what may be old enough.
         old = Query(states=states, finished_before=cutoff, before=id_floor(cutoff) if ids_tell_age else None)
-        for page in pages(store, old, _BATCHES_IN_A_PAGE * store.longest_batch):
+        for page in store.pages(old, _BATCHES_IN_A_PAGE * store.longest_batch):
             expired = _unneeded(store, page)
             yield len(expired) - len(store.delete(expired)) if expired else 0
 

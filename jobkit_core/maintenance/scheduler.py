@@ -1,5 +1,7 @@
 """The work that must happen on time: making delayed jobs due, firing schedules, and opening rate windows."""
 
+from dataclasses import dataclass
+
 from jobkit_core.concurrency.background_loop import BackgroundLoop
 from jobkit_core.limits.limiter import Limiter
 from jobkit_core.model import transitions
@@ -14,22 +16,17 @@ from jobkit_core.updater import Updater
 _SHORTEST_SLEEP, _LONGEST_SLEEP = 0.002, 0.5
 
 
+@dataclass(eq=False, repr=False)
 class Scheduler:
-    def __init__(
-        self,
-        store: Store,
-        updater: Updater,
-        schedules: Schedules,
-        firing: Firing,
-        limiter: Limiter,
-        poll_interval: float,
-    ) -> None:
-        self._store = store
-        self._updater = updater
-        self._schedules = schedules
-        self._firing = firing
-        self._limiter = limiter
-        self._longest_sleep = min(_LONGEST_SLEEP, poll_interval)
+    _store: Store
+    _updater: Updater
+    _schedules: Schedules
+    _firing: Firing
+    _limiter: Limiter
+    _poll_interval: float
+
+    def __post_init__(self) -> None:
+        self._longest_sleep = min(_LONGEST_SLEEP, self._poll_interval)
         self._running_since: int | None = None
         self._wakes_at: float = float("inf")
         self.loop = BackgroundLoop("scheduler", self._step)

@@ -35,6 +35,7 @@ ANY_END = "finished"  # as the condition of a continuation
 
 MIN_PRIORITY, MAX_PRIORITY = -100, 100
 BATCH_NAME = "jobkit.batch"
+SMALL_JOB = 2000  # characters. Limiting the number of such jobs bounds memory well enough
 
 
 class Notes(TypedDict, total=False):
@@ -118,6 +119,13 @@ class Job:
     @property
     def parent_ids(self) -> list[str]:
         return self.parents.split() if self.parents else []
+
+    def without_contents(self) -> "Job":
+        """A copy without the long fields, for a reader that gathers many pages. It must never be written back."""
+        job = self.copy()
+        job.args = job.history = ""
+        job.payload = job.headers = job.result = job.error = None
+        return job.noted(checkpoint=None) if job.notes else job
 
     def read_notes(self) -> Notes:
         return cast(Notes, from_json(self.notes)) if self.notes else {}

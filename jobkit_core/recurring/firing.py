@@ -21,8 +21,7 @@ from jobkit_core.recurring import ticks
 from jobkit_core.recurring.schedules import Schedules
 from jobkit_core.recurring.ticks import KIND, Schedule
 from jobkit_core.registry import JobType, Registry
-from jobkit_core.stores.contract import PAGE, Entry, Store
-from jobkit_core.stores.paging import in_pages, pages_by_id, without_contents
+from jobkit_core.stores.contract import PAGE, Entry, Store, in_pages
 from jobkit_core.updater import Updater
 
 _MOST_CHARACTERS = 8_000_000
@@ -54,7 +53,7 @@ class Firing:
         more_left, self._left_to_others = len(due) - len(own) > self._left_to_others, len(due) - len(own)
         overdue = [(entry, schedule) for entry, schedule in due if now - schedule.next_run_at > _KEEP_ORPHANS]
         orphans = [entry for entry, schedule in overdue if schedule.declared and not self._may_fire(schedule)]
-        self._store.swap([replace(entry, value=None) for entry in orphans])
+        self._store.delete_entries(orphans)
         if own:
             self._fire(own, running_since)
         return now if own or more_left else next((e.due_at for e in coming if (e.due_at or 0) > now), None)
@@ -121,9 +120,9 @@ class Firing:
     def _previous(self, schedules: Sequence[Schedule]) -> dict[str, Job]:
         """The last job of each schedule whose runs may not overlap, by the schedule's key."""
         wanted = {schedule.key: schedule.previous_ids() for schedule in schedules if not schedule.overlap}
-        found = pages_by_id(self._store, [job_id for each in wanted.values() for job_id in each])
+        found = self._store.pages_by_id([job_id for each in wanted.values() for job_id in each])
         # Only an unfinished job may be written back, so the others need not be kept whole.
-        jobs = {job.id: without_contents(job) if job.state in FINISHED else job for page in found for job in page}
+        jobs = {job.id: job.without_contents() if job.state in FINISHED else job for page in found for job in page}
         return {key: jobs[job_id] for key, each in wanted.items() for job_id in reversed(each) if job_id in jobs}
 
     def _retry_now(self, previous: list[Job]) -> None:

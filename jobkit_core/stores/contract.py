@@ -6,8 +6,8 @@ Methods are synchronous, safe across threads, and batched. Each is durable when 
 
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import islice
 from operator import attrgetter, itemgetter
 from threading import Event
@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar
 
 from jobkit_core.model.errors import ConfigurationError
 from jobkit_core.model.job import MIN_PRIORITY, Job
-from jobkit_core.stores.query import Query
+from jobkit_core.stores.query import Order, Query
 
 if TYPE_CHECKING:
     from sqlalchemy import Connection
@@ -31,7 +31,9 @@ PAUSED_QUEUE = "paused-queue"
 
 size_of_job: Callable[[Job], int] = attrgetter("characters")
 
+_MOST_BYTES_PER_CHARACTER = 8
 _FIRST_STEP, _STEP_FACTOR = 16, 8
+_FEW = 4  # up to this many jobs are read without asking for their sizes
 
 
 class Head(NamedTuple):
@@ -186,8 +188,33 @@ class Store(ABC):
                 break
             step = min(step * _STEP_FACTOR, limit)
         ids = [job_id for job_id, _ in fitting]
-        jobs = list(filter(query.matches, get_in_order(self, ids)))
+        jobs = list(filter(query.matches, self._get_in_order(ids)))
         return Page(jobs, ids[-1] if ids and (is_full or len(ids) == limit) else None)
+
+    def pages(self, query: Query, most: int = PAGE) -> Iterator[list[Job]]:
+        """Every match, a page at a time. It goes through one state after another, as the indexes are ordered."""
+        for states in [(state,) for state in query.states] if query.states else [query.states]:
+            rest, expected = replace(query, states=states, order=Order.OLDEST), 0
+            while True:
+                jobs, resume = self.page(rest, most, expected)
+                if jobs:
+                    yield jobs
+                if resume is None:
+                    break
+                rest, expected = replace(rest, after=resume), len(jobs)
+
+    def pages_by_id(self, ids: Iterable[str]) -> Iterator[list[Job]]:
+        """Those of the jobs that exist, in the order of the ids, a page at a time."""
+        for some in in_pages(ids):
+            sizes = self.sizes(some) if len(some) > _FEW else {}
+            sized = ((job_id, sizes.get(job_id, 0)) for job_id in some)
+            while page := first_page(sized, itemgetter(1))[0]:
+                if jobs := self._get_in_order([job_id for job_id, _ in page]):
+                    yield jobs
+
+    def _get_in_order(self, ids: list[str]) -> list[Job]:
+        found = {job.id: job for job in self.get(ids)} if ids else {}
+        return [found[job_id] for job_id in ids if job_id in found]
 
     @abstractmethod
     def count(self, query: Query, cap: int | None = None) -> int:
@@ -207,6 +234,10 @@ class Store(ABC):
 
         Atomic per entry. Returns the keys that lost. Keys must be distinct.
         """
+
+    def delete_entries(self, entries: Iterable[Entry]) -> set[str]:
+        """Deletes each entry that is still as it was read. Returns the keys that lost."""
+        return self.swap([replace(entry, value=None) for entry in entries])
 
     def listen(self, wake: Callable[[], None], stop: Event) -> None:
         """Until `stop` is set, calls `wake` when another process may have made a job due. Optional."""
@@ -253,9 +284,15 @@ def page_of(matches: Iterable[Job], limit: int) -> Page:
     return Page(jobs, jobs[-1].id if jobs and (is_full or len(jobs) == limit) else None)
 
 
-def get_in_order(store: Store, ids: list[str]) -> list[Job]:
-    found = {job.id: job for job in store.get(ids)} if ids else {}
-    return [found[job_id] for job_id in ids if job_id in found]
+def may_be_full(claimed: Iterable[Job]) -> bool:
+    """Whether a claim may have stopped at `PAGE_BYTES`, in which case its queue may hold more jobs."""
+    return sum(map(size_of_job, claimed)) * _MOST_BYTES_PER_CHARACTER >= PAGE_BYTES
+
+
+def in_pages(items: Iterable[T], size: int = PAGE) -> Iterator[list[T]]:
+    rest = iter(items)
+    while page := list(islice(rest, size)):
+        yield page
 
 
 def claim_order(job: Job) -> tuple[int, int, str]:

@@ -10,7 +10,6 @@ from jobkit_core.model.ids import digest, new_id
 from jobkit_core.model.job import AWAITING, ENQUEUED, FAILED, PROCESSING, SCHEDULED, SUCCEEDED, Job
 from jobkit_core.model.times import SECOND
 from jobkit_core.stores.contract import PAUSED_QUEUE, Claim, Entry, Head, Store
-from jobkit_core.stores.paging import pages
 from jobkit_core.stores.query import Order, Query
 
 NOW = 1_800_000_000_123_456
@@ -64,7 +63,7 @@ class StoreContract:
     def test_a_large_insert_and_a_large_job_come_back_whole(self, store: Store) -> None:
         jobs = [sample_job(args=str(number)) for number in range(6000)] + [sample_job(args="é" * 2**20)]
         store.insert(jobs)
-        assert [job for page in pages(store, Query(states=(ENQUEUED,))) for job in page] == jobs
+        assert [job for page in store.pages(Query(states=(ENQUEUED,))) for job in page] == jobs
 
     def test_an_insert_may_be_repeated(self, store: Store) -> None:
         jobs = [sample_job(unique_key=digest("key")), sample_job(parents=new_id())]
@@ -150,7 +149,7 @@ class StoreContract:
         store.delete(jobs[:1])
         store.swap([Entry(PAUSED_QUEUE, "b", "true")])
         assert store.claim_lone_queue(_claim(queue="b")) == []
-        store.swap([replace(entry, value=None) for entry in store.read(PAUSED_QUEUE)])
+        store.delete_entries(store.read(PAUSED_QUEUE))
         claimed = store.claim_lone_queue(_claim(queue="b"))
         assert claimed == store.find(Query(states=(PROCESSING,)), 5)
         assert _ids(claimed) == ([] if type(store).claim_lone_queue is Store.claim_lone_queue else [jobs[1].id])

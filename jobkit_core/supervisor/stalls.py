@@ -16,7 +16,6 @@ from jobkit_core.model.job import PROCESSING
 from jobkit_core.model.transitions import after_stall
 from jobkit_core.registry import Registry
 from jobkit_core.runtime import Runtime
-from jobkit_core.stores.paging import pages
 from jobkit_core.stores.query import Query
 from jobkit_core.supervisor.messages import Rescue, Started
 from jobkit_core.supervisor.vitals import Vitals
@@ -82,7 +81,7 @@ class StallWatch:
         runtime = self._runtime
         try:
             runtime.workers.renew_stalled(self._worker, stopping=True)
-            for jobs in pages(runtime.store, Query(states=(PROCESSING,), owner=self._worker)):
+            for jobs in runtime.store.pages(Query(states=(PROCESSING,), owner=self._worker)):
                 runtime.updater.apply(jobs, partial(after_stall, owner=self._worker, overdue=self._overdue))
         except StoreUnavailable as error:
             log.warning("The jobs of worker %s will run again, also those past their timeout: %s", self._worker, error)
@@ -123,7 +122,7 @@ class StallWatch:
             renewed = False
             with suppress(StoreUnavailable):
                 renewed = runtime.workers.renew_stalled(self._worker, self._stopping)
-            held = pages(runtime.store, Query(states=(PROCESSING,), owner=self._worker))  # raises in an outage
+            held = runtime.store.pages(Query(states=(PROCESSING,), owner=self._worker))  # raises in an outage
             if any(job.read_notes().get("cancel") for page in held for job in page):
                 self._cancelled_at = self._cancelled_at or time.monotonic()
             self._blocked_renewals = 0 if renewed else self._blocked_renewals + 1

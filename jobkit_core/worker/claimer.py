@@ -3,7 +3,7 @@
 import sys
 import time
 from collections.abc import Collection
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 from jobkit_core.execution.attempt import Attempt
@@ -27,26 +27,19 @@ class Isolation(Enum):
     IN_PLACE = auto()  # in `drain`
 
 
+@dataclass(eq=False, repr=False)
 class Claimer:
-    def __init__(
-        self,
-        store: Store,
-        updater: Updater,
-        workers: WorkerRegistry,
-        plans: Plans,
-        lease: Lease,
-        picker: Picker,
-        isolation: Isolation,
-    ) -> None:
-        self._store = store
-        self._updater = updater
-        self._workers = workers
-        self._plans = plans
-        self._lease = lease
-        self._isolation = isolation
+    _store: Store
+    _updater: Updater
+    _workers: WorkerRegistry
+    _plans: Plans
+    _lease: Lease
+    picker: Picker
+    _isolation: Isolation
+
+    def __post_init__(self) -> None:
         self._has_handlers = False
         self._skipped_names: Collection[str] = ()
-        self.picker = picker
         self.unknown_names: set[str] = set()
         self.claimed = 0  # a claim that is handed back counts too
         self.most = sys.maxsize

@@ -4,6 +4,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 
 from jobkit_core.concurrency.background_loop import BackgroundLoop
 from jobkit_core.execution.attempt import Attempt, PutBack
@@ -20,23 +21,17 @@ _SHORT_PAUSE, _SHORTEST_PAUSE = 0.02, 0.002
 _alone_in_process = threading.Lock()
 
 
+@dataclass(eq=False, repr=False)
 class Fetcher:
-    def __init__(
-        self,
-        claimer: Claimer,
-        slots: SlotPool,
-        lease: Lease,
-        room_downstream: Callable[[], int],
-        longest_batch: int,
-        poll_interval: float,
-    ) -> None:
-        self._claimer = claimer
-        self._slots = slots
-        self._lease = lease
-        self._room_downstream = room_downstream
-        self._longest_batch = longest_batch
-        self._poll_interval = poll_interval
-        self._prefetch = Prefetch(slots.size, longest_batch)
+    _claimer: Claimer
+    _slots: SlotPool
+    _lease: Lease
+    _room_downstream: Callable[[], int]
+    _longest_batch: int
+    _poll_interval: float
+
+    def __post_init__(self) -> None:
+        self._prefetch = Prefetch(self._slots.size, self._longest_batch)
         self._offered = 0
         self._offers: deque[tuple[float, int]] = deque()  # when, and how many had been offered by then
         self._look_at = 0.0
@@ -46,7 +41,7 @@ class Fetcher:
         self.found_nothing_at = 0.0  # when a look that found nothing began
         self.on_prefetch: Callable[[int], None] = lambda jobs: None
         self.loop = BackgroundLoop("fetcher", self._step)
-        slots.on_room = self.loop.wake
+        self._slots.on_room = self.loop.wake
 
     def look_now(self) -> None:
         self._look_at = 0.0

@@ -17,7 +17,6 @@ from jobkit_core.model.job import PROCESSING, Job, Notes
 from jobkit_core.model.times import SECOND, micros
 from jobkit_core.settings import Settings
 from jobkit_core.stores.contract import Entry, Store
-from jobkit_core.stores.paging import pages, pages_by_id
 from jobkit_core.stores.query import Query
 from jobkit_core.updater import Updater
 from jobkit_core.worker_registry import HEARTBEAT, PROFILE, Heartbeat, Profile, Registration, heartbeat_interval
@@ -146,7 +145,7 @@ class Lease:
         if now < self._last_check:  # the claims from before this step of the clock now seem to lie ahead
             self._stepped_back_from = max(self._stepped_back_from, self._last_check + micros(self._length))
         self._last_check, older = now, max(now - _CHECK_AFTER, self._stepped_back_from)
-        found = pages(self._store, Query(states=(PROCESSING,), owner=self.owner, started_before=older))
+        found = self._store.pages(Query(states=(PROCESSING,), owner=self.owner, started_before=older))
         is_cancelled = {(job.id, job.token): job.read_notes().get("cancel") for page in found for job in page}
         for attempt in running:
             if (attempt.job.id, attempt.job.token) not in is_cancelled and (attempt.job.started_at or now) < older:
@@ -160,5 +159,5 @@ class Lease:
         def put_back(job: Job) -> Job | None:  # the reply to its claim was lost
             return transitions.put_back(job, now) if job.token == unheld[job.id] else None
 
-        for page in pages_by_id(self._store, unheld):
+        for page in self._store.pages_by_id(unheld):
             self._updater.apply(page, put_back, wait=False)

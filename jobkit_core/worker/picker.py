@@ -5,8 +5,7 @@ import time
 from collections.abc import Mapping, Sequence
 
 from jobkit_core.model.job import MIN_PRIORITY, Job
-from jobkit_core.stores.contract import Claim, Head, Store
-from jobkit_core.stores.paging import may_be_full
+from jobkit_core.stores.contract import Claim, Head, Store, may_be_full
 from jobkit_core.worker.queue_order import QueueOrder
 
 _RUSHED_CLAIM = 100

@@ -7,8 +7,7 @@ from itertools import count, islice
 from operator import itemgetter
 
 from jobkit_core.model.job import MIN_PRIORITY, Job
-from jobkit_core.stores.contract import Head
-from jobkit_core.stores.paging import may_be_full
+from jobkit_core.stores.contract import Head, may_be_full
 
 Take = Callable[[str, int, int], list[Job]]
 """Claims up to so many jobs of a queue, down to a priority."""

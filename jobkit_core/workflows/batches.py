@@ -9,7 +9,6 @@ from collections.abc import Callable
 from jobkit_core.model.failure import ErrorInfo
 from jobkit_core.model.job import AWAITING, CANCELLED, FAILED, SUCCEEDED, UNFINISHED, Job
 from jobkit_core.stores.contract import Store
-from jobkit_core.stores.paging import pages
 from jobkit_core.stores.query import Query
 from jobkit_core.workflows.conditions import follows_parents, move_unsettled
 
@@ -26,7 +25,7 @@ def state_of_members(store: Store, batch: Job, review: Callable[[list[Job]], obj
         return AWAITING if any_in(*UNFINISHED, FAILED, CANCELLED) else SUCCEEDED
     if batch.state == AWAITING:
         # A member that failed because its parent did will run after all, if that parent has been retried.
-        for members in pages(store, Query(batch_id=batch.id, states=(FAILED, CANCELLED))):
+        for members in store.pages(Query(batch_id=batch.id, states=(FAILED, CANCELLED))):
             review([member for member in members if follows_parents(member)])
         if any_in(*UNFINISHED) or not any_in(FAILED, CANCELLED):
             return AWAITING

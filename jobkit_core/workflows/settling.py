@@ -10,9 +10,8 @@ from functools import partial
 from itertools import chain, islice
 
 from jobkit_core.model import transitions
-from jobkit_core.model.job import AWAITING, CANCELLED, FAILED, PROCESSING, SUCCEEDED, UNFINISHED, Job
+from jobkit_core.model.job import AWAITING, CANCELLED, FAILED, PROCESSING, SMALL_JOB, SUCCEEDED, UNFINISHED, Job
 from jobkit_core.stores.contract import PAGE, Store
-from jobkit_core.stores.paging import SMALL_JOB, pages, pages_by_id, without_contents
 from jobkit_core.stores.query import Order, Query
 from jobkit_core.updater import Change, Transition, Updater, write
 from jobkit_core.workflows import batches, conditions
@@ -71,7 +70,7 @@ class _Settling:
         while self._pending:
             turn = {job_id: self._pending.pop(job_id) for job_id in list(islice(self._pending, PAGE))}
             self._settle_unlocked([job for job in turn.values() if job])
-            for page in pages_by_id(self._store, [job_id for job_id, job in turn.items() if not job]):
+            for page in self._store.pages_by_id([job_id for job_id, job in turn.items() if not job]):
                 self._settle_unlocked([job for job in page if job.unsettled])
         return self._writes > 0
 
@@ -111,8 +110,8 @@ class _Settling:
             if isinstance(watchers := parent.read_notes().get("watched"), list):
                 listed.update(watchers)
             else:
-                yield from pages(self._store, Query(parent_id=parent.id, states=MAY_FOLLOW_PARENTS))
-        for page in pages_by_id(self._store, listed):
+                yield from self._store.pages(Query(parent_id=parent.id, states=MAY_FOLLOW_PARENTS))
+        for page in self._store.pages_by_id(listed):
             yield [child for child in page if child.state in MAY_FOLLOW_PARENTS]
 
     def _still_waits(self, child: Job, changed: Mapping[str, Job]) -> bool:
@@ -123,7 +122,7 @@ class _Settling:
         if not all(conditions.is_met(waits_for[each], changed[each]) for each in waits_for.keys() & changed):
             return False
         sample = list(waits_for)[:: -(len(waits_for) // _SAMPLE)]
-        return any(parent.state in UNFINISHED for page in pages_by_id(self._store, sample) for parent in page)
+        return any(parent.state in UNFINISHED for page in self._store.pages_by_id(sample) for parent in page)
 
     def _review(self, jobs: Sequence[Job], at_hand: Iterable[Job] = ()) -> set[str]:
         """Gives jobs the states that their parents and members call for. Returns the ids that this changed."""
@@ -158,10 +157,10 @@ class _Settling:
                 children[parent_id].append(job.id)
         at_hand = [known[each] for each in children if each in known]
         parents: dict[str, Job] = {}
-        for page in chain([at_hand], pages_by_id(self._store, children.keys() - known)):
+        for page in chain([at_hand], self._store.pages_by_id(children.keys() - known)):
             while page:
                 # A child may have a thousand parents, and only their states matter.
-                parents.update((job.id, job if job.characters <= SMALL_JOB else without_contents(job)) for job in page)
+                parents.update((job.id, job if job.characters <= SMALL_JOB else job.without_contents()) for job in page)
                 _, losers = write(self._store, [(job, new) for job in page if (new := _watched(job, children[job.id]))])
                 for loser in losers:
                     del parents[loser.id]
@@ -187,7 +186,7 @@ class _Settling:
         swept = False
         while not swept:  # a member may move to a state that this pass has left behind
             swept = True
-            for members in pages(self._store, Query(batch_id=batch.id, states=UNFINISHED)):
+            for members in self._store.pages(Query(batch_id=batch.id, states=UNFINISHED)):
                 if cancelled := self._updater.apply(members, lambda job: transitions.cancel(job, now)):
                     self._add(cancelled)
                     swept = False

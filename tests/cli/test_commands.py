@@ -6,8 +6,7 @@ import re
 import sqlite3
 import subprocess
 import sys
-from contextlib import closing as closed
-from contextlib import suppress
+from contextlib import closing as closed, suppress
 from pathlib import Path
 
 import psutil

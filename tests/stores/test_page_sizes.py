@@ -10,7 +10,6 @@ from jobkit_core.model.job import ENQUEUED, FAILED, SCHEDULED
 from jobkit_core.settings import Settings
 from jobkit_core.stores.contract import LONG_FIELDS, PAGE_BYTES, Claim, Store
 from jobkit_core.stores.memory import MemoryStore
-from jobkit_core.stores.paging import pages, pages_by_id
 from jobkit_core.stores.query import Order, Query
 from jobkit_core.stores.sql.store import SqlStore
 from jobkit_core.stores.suite import NOW, sample_job
@@ -69,10 +68,10 @@ class Bounded:
         store.insert(jobs)
         shuffled = chance.sample(jobs, len(jobs))
         for found, expected in (
-            (pages(store, Query(), 40), jobs),
-            (pages(store, Query(text="b")), [job for job in jobs if job.args == "b"]),
+            (store.pages(Query(), 40), jobs),
+            (store.pages(Query(text="b")), [job for job in jobs if job.args == "b"]),
             (newest_pages(store, Query(states=(FAILED, SCHEDULED)), 25), jobs[::-1]),
-            (pages_by_id(store, [sample_job().id, *ids(shuffled)]), shuffled),
+            (store.pages_by_id([sample_job().id, *ids(shuffled)]), shuffled),
         ):
             found = list(found)
             assert [job.id for page in found for job in page] == ids(expected)

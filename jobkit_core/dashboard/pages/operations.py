@@ -12,7 +12,6 @@ from jobkit_core.model.job import PROCESSING, Job
 from jobkit_core.model.text import queue_name
 from jobkit_core.recurring.ticks import Schedule, schedule_key
 from jobkit_core.stores.contract import PAGE
-from jobkit_core.stores.paging import without_contents
 from jobkit_core.stores.query import Query
 
 _DEEPEST = 50_000
@@ -82,7 +81,7 @@ def workers(ctx: PageContext) -> Response:
     """A tenant sees only the workers that hold its jobs."""
     held: defaultdict[str | None, list[Job]] = defaultdict(list)
     for job in islice(ctx.admin.oldest_first(Query(states=(PROCESSING,))), PAGE):
-        held[job.owner].append(job if len(held[job.owner]) < _JOBS_SHOWN else without_contents(job))
+        held[job.owner].append(job if len(held[job.owner]) < _JOBS_SHOWN else job.without_contents())
     now = ctx.admin.now()
     rows = [
         (worker.info(now), ctx.infos(held[worker.id][:_JOBS_SHOWN]), len(held[worker.id]))

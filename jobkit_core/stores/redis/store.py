@@ -21,7 +21,6 @@ from jobkit_core.settings import Settings
 from jobkit_core.stores.contract import PAGE, PAGE_BYTES, PAUSED_QUEUE, Claim, Entry, Head, Page, page_of
 from jobkit_core.stores.durable import DurableStore
 from jobkit_core.stores.formats import prepare
-from jobkit_core.stores.paging import pages_by_id
 from jobkit_core.stores.query import Order, Query
 from jobkit_core.stores.redis import records
 from jobkit_core.stores.redis.connection import ENTRIES, JOBS, RedisConnection, Script
@@ -154,7 +153,7 @@ class RedisStore(DurableStore):
             ids = [job_id.decode() for job_id in self._run(JOBS, "longest_waiting", query.queue, wanted)]
         else:
             ids = [job_id for _, job_id in heapq.nsmallest(wanted, map(_due_order, self._by_id(query, PAGE)))]
-        return (job for page in pages_by_id(self, ids) for job in page if query.matches(job))
+        return (job for page in self.pages_by_id(ids) for job in page if query.matches(job))
 
     def _by_id(self, query: Query, wanted: int) -> Iterator[Job]:
         low, high = _id_bounds(query)

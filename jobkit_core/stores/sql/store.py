@@ -13,10 +13,9 @@ from sqlalchemy.exc import ArgumentError
 
 from jobkit_core.model.job import ENQUEUED, PROCESSING, Job, all_values
 from jobkit_core.settings import Settings
-from jobkit_core.stores.contract import Claim, Entry, Head, Joined, Store, claim_order
+from jobkit_core.stores.contract import Claim, Entry, Head, Joined, Store, claim_order, in_pages
 from jobkit_core.stores.durable import DurableStore
 from jobkit_core.stores.formats import prepare
-from jobkit_core.stores.paging import in_pages
 from jobkit_core.stores.query import Order, Query
 from jobkit_core.stores.retries import Fault
 from jobkit_core.stores.sql.generic.connections import Connections, Writer

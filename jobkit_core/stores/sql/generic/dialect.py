@@ -17,8 +17,7 @@ from sqlalchemy.exc import IntegrityError
 from jobkit_core.model.errors import ConfigurationError
 from jobkit_core.model.ids import new_id
 from jobkit_core.model.job import ENQUEUED, PROCESSING, UPDATE_FIELDS, Job, all_values
-from jobkit_core.stores.contract import LONG_FIELDS, PAGE, PAUSED_QUEUE, Claim, Entry, Head, first_page
-from jobkit_core.stores.paging import in_pages
+from jobkit_core.stores.contract import LONG_FIELDS, PAGE, PAUSED_QUEUE, Claim, Entry, Head, first_page, in_pages
 from jobkit_core.stores.query import Query
 from jobkit_core.stores.sql.generic.connections import Connections, Writer
 from jobkit_core.stores.sql.tables import FORMAT_ENTRY, Indexes, Tables, exists, shareable

@@ -16,9 +16,8 @@ from sqlalchemy.dialects import mysql
 from sqlalchemy.exc import OperationalError
 
 from jobkit_core.model.job import FIELDS, UPDATE_FIELDS, Job, all_values, update_values
-from jobkit_core.stores.contract import PAGE_BYTES, Claim, first_page
+from jobkit_core.stores.contract import PAGE_BYTES, Claim, first_page, in_pages
 from jobkit_core.stores.formats import still_locked
-from jobkit_core.stores.paging import in_pages
 from jobkit_core.stores.query import Query
 from jobkit_core.stores.sql.generic.dialect import Dialect, Row
 from jobkit_core.stores.sql.mysql import sessions

@@ -60,7 +60,7 @@ class HostedKit(JobKit, ABC, Generic[App]):
                     return runtime
         # Tests make an app each, and mean the newest. In production, a guess could put jobs in the wrong store.
         *earlier, newest = self._runtimes
-        if newest.host.is_testing or not newest.store.durable or all(each.host.has_ended for each in earlier):
+        if newest.host.is_testing() or not newest.store.durable or all(each.host.has_ended for each in earlier):
             return newest
         raise ConfigurationError(
             f"This kit serves {len(self._runtimes)} apps, each with its own store, and none is current. "

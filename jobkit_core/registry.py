@@ -65,10 +65,6 @@ class Registry:
     def job_types(self) -> list[JobType]:
         return [self.batch, *self._by_type.values()]
 
-    @property
-    def handled_names(self) -> list[str]:
-        return [name for name, job_type in self.by_name.items() if job_type.handler]
-
     def of(self, record: object) -> JobType:
         if job_type := self._by_type.get(type(record)):
             return job_type

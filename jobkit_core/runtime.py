@@ -5,6 +5,7 @@ import os
 import socket
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -65,48 +66,41 @@ _EMBEDDED_BATCH = 500  # requests wait while a batch is packed or unpacked
 Queues = str | Sequence[str] | Mapping[str, float] | None
 
 
+@dataclass(eq=False, repr=False)
 class Runtime(ForkAware):
-    def __init__(
-        self,
-        kit: object,
-        settings: Settings,
-        folder: Path,
-        registry: Registry,
-        host: Host,
-        declared: Iterable[Recurring],
-    ) -> None:
-        self.kit = kit
-        self.settings = settings
-        self.folder = folder
-        self.registry = registry
-        self.host = host
-        self._declared = declared
+    kit: object
+    settings: Settings
+    folder: Path
+    registry: Registry
+    host: Host
+    _declared: Iterable[Recurring]
 
-        self.store = store = store_for(settings, folder)
+    def __post_init__(self) -> None:
+        self.store = store = store_for(self.settings, self.folder)
         self.threads, self.loops, self.wakeups = Threads(), Loops(), Wakeups()
-        self.filters = FilterRunner(registry, host, self.loops)
-        self.observers = Observers(kit, store, registry, self.filters)
-        self.updater = Updater(store, self.observers, self.wakeups, settings.store_timeout)
+        self.filters = FilterRunner(self.registry, self.host, self.loops)
+        self.observers = Observers(self.kit, store, self.registry, self.filters)
+        self.updater = Updater(store, self.observers, self.wakeups, self.settings.store_timeout)
         self.workflows = Workflows(store, self.updater)
         self.limiter = Limiter(store, self.updater, self.wakeups)
         self.workers = WorkerRegistry(store)
-        self.plans = Plans(registry, host)
+        self.plans = Plans(self.registry, self.host)
 
-        in_app = outbox_store(settings, folder) if settings.outbox_url else None
+        in_app = outbox_store(self.settings, self.folder) if self.settings.outbox_url else None
         # The memory store follows any session by itself, and must not take real jobs out of an outbox.
         self.outbox = Outbox(in_app, store, self.threads, self._relayed) if in_app and store.durable else None
         creator = Creator(store, self.outbox, self.filters, self.observers, self.wakeups, self.workflows)
-        self.schedules = Schedules(store, registry, self.workers, self.wakeups, declared)
-        self.firing = Firing(store, registry, self.schedules, creator, self.updater)
+        self.schedules = Schedules(store, self.registry, self.workers, self.wakeups, self._declared)
+        self.firing = Firing(store, self.registry, self.schedules, creator, self.updater)
 
         actions = Actions(store, self.updater, self.workflows, self.outbox)
         self.admin = Admin(
-            registry, self.workers, store, self.outbox, actions, self.schedules, self.firing, self.wakeups
+            self.registry, self.workers, store, self.outbox, actions, self.schedules, self.firing, self.wakeups
         )
-        self.jobs = StoreManager(Enqueuer(registry, creator), self.admin)
+        self.jobs = StoreManager(Enqueuer(self.registry, creator), self.admin)
         self.async_jobs = AsyncStoreManager(self.jobs)
         self.probe = Probe(self.store, self.threads, self.wakeups)
-        self.lifespan = Lifespan(host, self.loops)
+        self.lifespan = Lifespan(self.host, self.loops)
         super().__init__()
 
     def after_fork(self) -> None:
@@ -139,7 +133,7 @@ class Runtime(ForkAware):
 
     def worker(self, name: str | None, queues: Queues, concurrency: int | None) -> Worker:
         build = partial(self.build_worker, self.worker_settings(name, queues, concurrency))
-        return Worker(build, self.lifespan.around_a_worker)
+        return Worker(build, self.lifespan)
 
     def worker_settings(self, name: str | None, queues: Queues, concurrency: int | None) -> WorkerSettings:
         """A name from the `workers` setting brings that worker's queues and concurrency."""
@@ -242,7 +236,7 @@ class Runtime(ForkAware):
         )
 
     def build_rescuer(self) -> Rescuer:
-        return Rescuer(self.store, self.registry, self.workers, self.updater, self.workflows)
+        return Rescuer(self.store, self.registry, self.updater, self.workflows)
 
     def _build_drain(self, loops: Loops) -> Drain:
         lease, claimer = self._build_claimer(WorkerSettings(name=DRAIN, concurrency=1), Isolation.IN_PLACE)

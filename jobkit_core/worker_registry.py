@@ -97,6 +97,3 @@ class WorkerRegistry:
             beat = to_json(Heartbeat(now, last.lease, last.stopping or stopping)).decode()
             return not self._store.swap([replace(entry, value=beat, due_at=entry.due_at or now)])
         return True
-
-    def remove(self, kind: str, worker_id: str) -> None:
-        self._store.delete_entries(self._store.read(kind, [worker_id]))

@@ -18,10 +18,7 @@ class FlaskHost(Host):
     def __init__(self, app: Flask, activator: Activator | None) -> None:
         super().__init__(activator)
         self._app = app
-
-    @property
-    def is_testing(self) -> bool:
-        return self._app.testing
+        self.is_testing = lambda: app.testing
 
     def activation(self, classes: Sequence[type], *, in_job: bool) -> Activation:
         inner = super().activation(classes, in_job=in_job) if self.activator else _FromServices(self._app, classes)

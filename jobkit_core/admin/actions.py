@@ -1,12 +1,14 @@
-"""Cancel, retry and delete, and what each does to a job's batch and continuations."""
+"""Cancel, retry and delete: what each does to a job's batch and continuations, and which jobs a person confirmed."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from jobkit_core.enqueue.outbox import Outbox
-from jobkit_core.model import transitions
-from jobkit_core.model.job import CANCELLED, FAILED, FINISHED, PROCESSING, SCHEDULED, SUCCEEDED, Job
+from jobkit_core.model import history, transitions
+from jobkit_core.model.job import CANCELLED, ENQUEUED, FAILED, FINISHED, PROCESSING, SCHEDULED, SUCCEEDED, Job
+from jobkit_core.model.times import to_datetime
 from jobkit_core.stores.contract import Store
 from jobkit_core.stores.query import Query
 from jobkit_core.updater import Updater
@@ -118,3 +120,35 @@ def _forget_if_met(child: Job, parent: Job) -> Job | None:
     if parent.id not in waits_for or not conditions.is_met(waits_for.pop(parent.id), parent):
         return None
     return child.noted(conditions=waits_for)
+
+
+_WAITING = {SCHEDULED, ENQUEUED}
+
+
+class Confirmed(NamedTuple):
+    """What a person agreed to change: at most so many `jobs`, of those that matched at `counted_at`."""
+
+    jobs: int
+    counted_at: int
+
+    def among(self, jobs: Sequence[Job], query: Query) -> list[Job]:
+        """Of jobs that match now, those that also matched when they were counted. In doubt, a job is left out."""
+        return [job for job in jobs if _matched_at(job, query, self.counted_at)]
+
+
+def _matched_at(job: Job, query: Query, instant: int) -> bool:
+    if job.state in FINISHED:
+        return (job.finished_at or 0) <= instant
+    entries = history.parse(job.history)
+    earlier = [entry.state.value for entry in entries if entry.at <= to_datetime(instant)]
+    later = entries[len(earlier) :]
+    # Becoming due and being claimed leave no history.
+    entered_at = {ENQUEUED: job.run_at, PROCESSING: job.started_at}.get(job.state) or 0
+    if not later and entered_at <= instant:
+        return True
+    if not earlier or earlier[-1] in FINISHED:
+        return False
+    if any(entry.error for entry in later) and not query.matches(replace(job, error=None)):
+        return False
+    possible_states = _WAITING if earlier[-1] in _WAITING else {earlier[-1]}
+    return possible_states.issubset(query.every_state)

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, islice
-from typing import Literal
 
 from jobkit_core.admin.service import Admin
 from jobkit_core.admin.wording import counted
@@ -27,27 +26,12 @@ _DECODED, _DECODED_IF_THOROUGH = 100, 100_000  # jobs of each state
 _LATE = 60 * SECOND
 _STALLED = 3 * SECOND
 
-Kind = Literal[
-    "unserved_queue",
-    "paused_queue",
-    "unknown_name",
-    "isolated_job",
-    "undecodable_jobs",
-    "undecodable_schedules",
-    "schedule_clash",
-    "overdue_job",
-    "interrupted_job",
-    "late_jobs",
-    "silent_worker",
-    "stalled_worker",
-]
-
 
 @dataclass(frozen=True, slots=True)
 class Finding:
     """`subject` is the queue, the job name, or the id of the job, schedule or worker. Of several, it is the first."""
 
-    kind: Kind
+    kind: str
     subject: str
     message: str
     fix: str

@@ -6,8 +6,7 @@ from itertools import chain
 from typing import Self
 
 from jobkit_core.admin import scan, statistics
-from jobkit_core.admin.actions import Action, Actions
-from jobkit_core.admin.confirmation import Confirmed
+from jobkit_core.admin.actions import Action, Actions, Confirmed
 from jobkit_core.admin.filters import job_id_of
 from jobkit_core.api.info import QueueInfo, RecurringInfo
 from jobkit_core.api.recurring import Recurring

@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING
 
 import click
 
+from jobkit_core.logs import printable
 from jobkit_core.model.errors import JobKitError
-from jobkit_core.terminal import printable
 
 if TYPE_CHECKING:
     from jobkit_core.kit import JobKit

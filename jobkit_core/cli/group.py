@@ -5,8 +5,8 @@ from typing import Any
 
 import click
 
+from jobkit_core.logs import printable
 from jobkit_core.model.errors import JobKitError
-from jobkit_core.terminal import printable
 
 _COMMANDS = {
     "worker": ("worker", "Run jobs in supervised processes."),

@@ -11,8 +11,8 @@ from rich.table import Table
 from rich.text import Text
 
 from jobkit_core.cli.target import Target
+from jobkit_core.logs import printable
 from jobkit_core.model.job import State
-from jobkit_core.terminal import printable
 
 _UNLIMITED = 10_000
 _COLOURS = {

@@ -2,6 +2,7 @@
 
 import asyncio
 from datetime import datetime
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from pydantic_core import from_json
@@ -27,20 +28,23 @@ class ContextServices(NamedTuple):
     jobs: StoreManager
 
 
+def _of_the_job(field: str) -> Any:
+    return property(attrgetter(f"current.job.{field}"))
+
+
 class AttemptContext(JobContext):
     __slots__ = ("current", "services")
+
+    id = _of_the_job("id")
+    name = _of_the_job("name")
+    queue = _of_the_job("queue")
+    tenant = _of_the_job("tenant")
+    correlation_id = _of_the_job("correlation_id")
+    parent_ids = _of_the_job("parent_ids")
 
     def __init__(self, attempt: Attempt, services: ContextServices) -> None:
         self.current = attempt
         self.services = services
-
-    @property
-    def id(self) -> str:
-        return self.current.job.id
-
-    @property
-    def name(self) -> str:
-        return self.current.job.name
 
     @property
     def attempt(self) -> int:
@@ -51,18 +55,6 @@ class AttemptContext(JobContext):
         return self.current.job.read_notes().get("snoozes", 0)
 
     @property
-    def queue(self) -> str:
-        return self.current.job.queue
-
-    @property
-    def tenant(self) -> str | None:
-        return self.current.job.tenant
-
-    @property
-    def correlation_id(self) -> str | None:
-        return self.current.job.correlation_id
-
-    @property
     def headers(self) -> dict[str, Any]:
         return self.current.job.read_headers()
 
@@ -70,10 +62,6 @@ class AttemptContext(JobContext):
     def scheduled_for(self) -> datetime:
         job = self.current.job
         return to_datetime(job.read_notes().get("scheduled_for", job.created_at))
-
-    @property
-    def parent_ids(self) -> list[str]:
-        return self.current.job.parent_ids
 
     @property
     def jobs(self) -> StoreManager:

@@ -32,7 +32,7 @@ class Plans:
 
     @property
     def names(self) -> list[str]:
-        return self._registry.handled_names
+        return [name for name, job_type in self._registry.by_name.items() if job_type.handler]
 
     @property
     def isolated_names(self) -> set[str]:

@@ -55,10 +55,7 @@ class Host:
         self.asgi_app: Callable[..., Awaitable[None]] | None = None  # its lifespan runs around a standalone worker
         self.state: dict[str, Any] | None = None  # that of the app's lifespan, while it runs
         self.has_ended = False
-
-    @property
-    def is_testing(self) -> bool:
-        return False
+        self.is_testing: Callable[[], bool] = bool
 
     def activation(self, classes: Sequence[type], *, in_job: bool) -> Activation:
         """`in_job` is false for filters that run where a job is enqueued. Raises `ConfigurationError`."""

@@ -17,17 +17,14 @@ from jobkit_core.registry import Registry
 from jobkit_core.stores.contract import Store
 from jobkit_core.stores.query import Query
 from jobkit_core.updater import Updater
-from jobkit_core.worker_registry import HEARTBEAT, PROFILE, Heartbeat, WorkerRegistry
+from jobkit_core.worker_registry import HEARTBEAT, PROFILE, Heartbeat
 from jobkit_core.workflows.settling import Workflows
 
 
 class Rescuer:
-    def __init__(
-        self, store: Store, registry: Registry, workers: WorkerRegistry, updater: Updater, workflows: Workflows
-    ) -> None:
+    def __init__(self, store: Store, registry: Registry, updater: Updater, workflows: Workflows) -> None:
         self._store = store
         self._registry = registry
-        self._workers = workers
         self._updater = updater
         self._workflows = workflows
         self._detector = DeadWorkerDetector(store)
@@ -38,8 +35,7 @@ class Rescuer:
         entries = store.read(HEARTBEAT)
         dead = self._detector.silent_for_a_lease(entries, asked_at, healthy_for)
         dead -= store.delete_entries(entry for entry in entries if entry.key in dead)
-        for owner in dead:
-            self._workers.remove(PROFILE, owner)
+        store.delete_entries(store.read(PROFILE, dead) if dead else ())
         # Jobs are found by their owner's lack of a heartbeat, so those of a rescuer that died half-way are too.
         alive = tuple(entry.key for entry in entries if entry.key not in dead)
         for jobs in store.pages(Query(states=(PROCESSING,), not_owners=alive)):
@@ -54,7 +50,7 @@ class Rescuer:
         for jobs in self._store.pages(Query(states=(PROCESSING,), owner=owner)):
             self._rescue(jobs, crashed)
         for kind in (PROFILE, HEARTBEAT):
-            self._workers.remove(kind, owner)
+            self._store.delete_entries(self._store.read(kind, [owner]))
 
     def _rescue(self, jobs: Sequence[Job], crashed: bool) -> None:
         now, before = self._store.now(), {job.id: job for job in jobs}

@@ -1,6 +1,7 @@
 """What all persistent stores share: opening once, retries, and the server's clock."""
 
 import threading
+import time
 from abc import abstractmethod
 from collections.abc import Callable
 from typing import TypeVar
@@ -8,8 +9,8 @@ from typing import TypeVar
 from jobkit_core.concurrency.forks import ForkAware, notice_fork
 from jobkit_core.logs import log
 from jobkit_core.model.errors import StoreUnavailable
+from jobkit_core.model.times import SECOND
 from jobkit_core.settings import Settings
-from jobkit_core.stores.clock import ServerClock
 from jobkit_core.stores.contract import Store
 from jobkit_core.stores.retries import Fault, Retrier
 
@@ -67,3 +68,36 @@ class DurableStore(Store, ForkAware):
             return work()
 
         return self._retrier.run(open_first)
+
+
+_REFRESH = 15 * SECOND
+
+
+class ServerClock:
+    """Runs on the local monotonic clock from the last reading, so this machine's own date never matters."""
+
+    def __init__(self, read: Callable[[], int]) -> None:
+        self._read = read
+        self._offset = 0
+        self._fresh_until = 0
+
+    def known_now(self) -> int:
+        return time.monotonic_ns() // 1000 + self._offset
+
+    def now(self) -> int:
+        local = time.monotonic_ns() // 1000
+        if local < self._fresh_until:
+            return local + self._offset
+        if expired_at := self._fresh_until:
+            self._fresh_until = local + _REFRESH  # other threads go on with the old offset while this one asks
+        try:
+            server = self._read()
+        except BaseException:
+            self._fresh_until = expired_at  # the next call asks again, as the clock may step during an outage
+            raise
+        local = time.monotonic_ns() // 1000
+        # A slow reply makes the server seem behind. Following that would put later jobs before earlier ones.
+        if not self._fresh_until or not -SECOND // 10 < server - local - self._offset < 0:
+            self._offset = server - local
+        self._fresh_until = local + _REFRESH
+        return local + self._offset

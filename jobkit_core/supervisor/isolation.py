@@ -157,7 +157,10 @@ class IsolatedProcess:
         self._running: Attempt | None = None
 
     def run(self) -> None:
-        while not self._has_read_clock():  # an outage must not fail an attempt that has not begun
+        while True:  # outcomes are timed by the store's clock, and an outage must not fail an attempt before it begins
+            with suppress(StoreUnavailable):
+                self._runtime.store.now()
+                break
             time.sleep(_POLL_INTERVAL)
         with self._runtime.lifespan.around_a_worker():
             start_thread("worker-link", self._listen)
@@ -168,13 +171,6 @@ class IsolatedProcess:
                 with self._sending:
                     self._running = None
                     self._pipe.send(_Done(outcome, psutil.Process().memory_info().rss))
-
-    def _has_read_clock(self) -> bool:
-        """An attempt's outcome is timed by the store's clock."""
-        try:
-            return bool(self._runtime.store.now())
-        except StoreUnavailable:
-            return False
 
     def _listen(self) -> None:
         reported = _Report(None, None)

@@ -11,9 +11,9 @@ from pkgutil import resolve_name
 
 import click
 
+from jobkit_core.logs import printable, start_logging
 from jobkit_core.model.errors import JobKitError
 from jobkit_core.supervisor.messages import Failed, Options
-from jobkit_core.terminal import printable, start_logging
 from jobkit_core.worker.stop_signals import on_stop_signals
 
 _STANDARD_ERROR = 2  # the descriptor, since an app may replace `sys.stderr` with what has none

@@ -12,7 +12,7 @@ import click
 import psutil
 
 from jobkit_core.concurrency.threads import start_thread
-from jobkit_core.logs import log
+from jobkit_core.logs import log, printable
 from jobkit_core.model.errors import ConfigurationError
 from jobkit_core.runtime import Runtime
 from jobkit_core.supervisor.isolation import IsolatedProcesses
@@ -20,7 +20,6 @@ from jobkit_core.supervisor.messages import Options, Rescue, Retiring, Started, 
 from jobkit_core.supervisor.processes import suspend_descendants
 from jobkit_core.supervisor.stalls import rescue_as_told
 from jobkit_core.supervisor.vitals import PULSE_INTERVAL, Vitals
-from jobkit_core.terminal import printable
 from jobkit_core.worker.running import RunningWorker
 from jobkit_core.worker.worker import tuned_interpreter
 

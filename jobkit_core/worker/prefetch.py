@@ -25,12 +25,8 @@ class Prefetch:
         self._last_total = 0
         self._recent = 0
         self._most = _MOST_BATCHES * longest_batch
+        self.most_unstored = max(concurrency, self._most * 2 // 3)  # ended jobs that may wait for the completer
         self.window = _SHORTEST_WINDOW
-
-    @property
-    def most_unstored(self) -> int:
-        """How many ended jobs may wait for the completer."""
-        return max(self._concurrency, self._most * 2 // 3)
 
     def claim_took(self, seconds: float) -> None:
         """A window that is shorter than a claim is empty after each, and the number would never grow."""

@@ -61,17 +61,12 @@ class RunningWorker:
         self._left = threading.Lock()
         self.id = self.lease.owner
         self.lease.on_renewed = self._lease_renewed
+        self.wake_for_jobs, self.wake_at = self.fetcher.look_now, self.scheduler.wake_at
 
     @property
     def unstuck(self) -> set[Attempt]:
         """What it holds, less the attempts that were told to stop and may never end."""
         return self.lease.held.copy().difference(self.lease.stuck)
-
-    def wake_for_jobs(self) -> None:
-        self.fetcher.look_now()
-
-    def wake_at(self, instant: int) -> None:
-        self.scheduler.wake_at(instant)
 
     def register(self) -> None:
         """Raises if the store cannot be written. An embedded worker skips this, so that its app starts anyway."""

@@ -4,10 +4,11 @@ import gc
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from queue import Empty, SimpleQueue
 from typing import Self
 
+from jobkit_core.lifespan import Lifespan
 from jobkit_core.model.errors import JobKitError
 from jobkit_core.worker.running import RunningWorker
 from jobkit_core.worker.stop_signals import on_stop_signals
@@ -20,13 +21,9 @@ _SWITCH_INTERVAL = 0.0002
 class Worker:
     """Runs jobs: in the background inside a `with` block, or in the foreground with `run()`."""
 
-    def __init__(
-        self,
-        build: Callable[[Callable[[], bool]], RunningWorker],
-        serving: Callable[[], AbstractContextManager[object]],
-    ) -> None:
+    def __init__(self, build: Callable[[Callable[[], bool]], RunningWorker], lifespan: Lifespan) -> None:
         self._build = build
-        self._serving = serving
+        self._lifespan = lifespan
         self._running: RunningWorker | None = None
         self._exit = ExitStack()
         self._stop_requests = 0
@@ -38,7 +35,7 @@ class Worker:
             raise JobKitError("This worker is running already. Ask the kit for another.")
         running = self._build(lambda: self._stop_requests > 0)
         with ExitStack() as stack:
-            stack.enter_context(self._serving())
+            stack.enter_context(self._lifespan.around_a_worker())
             running.register()
             running.start()
             self._running, self._exit = running, stack.pop_all()

@@ -6,7 +6,8 @@ import re
 import sqlite3
 import subprocess
 import sys
-from contextlib import closing as closed, suppress
+from contextlib import closing as closed
+from contextlib import suppress
 from pathlib import Path
 
 import psutil

@@ -3,7 +3,8 @@ from itertools import pairwise
 from zoneinfo import ZoneInfo
 
 import pytest
-from hypothesis import given, settings, strategies as st
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from jobkit_core import InvalidSchedule, Recurring
 from jobkit_core.model.cron import next_tick

@@ -10,7 +10,8 @@ from uuid import UUID, uuid4
 from zoneinfo import ZoneInfo
 
 import pytest
-from hypothesis import given, settings, strategies as st
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from pydantic import BaseModel, Field, Secret, SecretStr, computed_field, field_serializer
 
 from jobkit_core import InvalidJob, JobKit

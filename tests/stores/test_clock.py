@@ -6,7 +6,7 @@ import pytest
 
 from jobkit_core import StoreUnavailable
 from jobkit_core.model.times import SECOND
-from jobkit_core.stores import clock
+from jobkit_core.stores import durable
 
 
 class Server:
@@ -29,12 +29,12 @@ class Server:
 @pytest.fixture
 def server(monkeypatch):
     server = Server()
-    monkeypatch.setattr(clock, "time", SimpleNamespace(monotonic_ns=lambda: server.local * 1000))
+    monkeypatch.setattr(durable, "time", SimpleNamespace(monotonic_ns=lambda: server.local * 1000))
     return server
 
 
 def test_it_does_not_ask_the_server_for_each_reading(server):
-    ours = clock.ServerClock(server.read)
+    ours = durable.ServerClock(server.read)
     ours.now()
     server.local += 10 * SECOND
     assert (ours.now(), server.reads) == (server.time, 1)
@@ -43,7 +43,7 @@ def test_it_does_not_ask_the_server_for_each_reading(server):
 @pytest.mark.parametrize("step", [-3600 * SECOND, 45 * SECOND])
 @pytest.mark.parametrize("has_read_before", [False, True])
 def test_the_first_reading_after_an_outage_follows_a_step(server, has_read_before, step):
-    ours = clock.ServerClock(server.read)
+    ours = durable.ServerClock(server.read)
     if has_read_before:
         ours.now()
     server.local += 20 * SECOND
@@ -63,7 +63,7 @@ def test_other_callers_do_not_wait_for_a_reading_that_is_under_way(server):
             meanwhile.append(ours.now())
         return server.read()
 
-    ours = clock.ServerClock(read)
+    ours = durable.ServerClock(read)
     ours.now()
     server.local += 20 * SECOND
     ours.now()

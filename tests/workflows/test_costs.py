@@ -8,7 +8,7 @@ import pytest
 
 from jobkit_core import Concurrency, Rate
 from jobkit_core.stores.contract import Head
-from jobkit_core.worker.queue_order import QueueOrder
+from jobkit_core.worker.picker import QueueOrder
 from tests.support.calls import calls_of
 from tests.support.kits import PATIENCE, Task
 from tests.support.stores import on_memory

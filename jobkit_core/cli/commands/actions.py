@@ -9,8 +9,7 @@ import click
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from jobkit_core.admin.actions import Action
-from jobkit_core.admin.confirmation import Confirmed
+from jobkit_core.admin.actions import Action, Confirmed
 from jobkit_core.admin.filters import query_for
 from jobkit_core.admin.service import Admin
 from jobkit_core.admin.wording import DONE, WHY_NOT, counted, with_left_alone

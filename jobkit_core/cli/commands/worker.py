@@ -7,8 +7,8 @@ from typing import Any
 import click
 
 from jobkit_core.cli.target import Target, app_option
+from jobkit_core.logs import start_logging
 from jobkit_core.supervisor.messages import Options
-from jobkit_core.terminal import start_logging
 
 _MOST_PROCESSES = 256
 _LEVELS = click.Choice(["debug", "info", "warning", "error"], case_sensitive=False)

@@ -6,8 +6,7 @@ from http import HTTPStatus
 from typing import cast
 
 from jobkit_core.admin import scan, wording
-from jobkit_core.admin.actions import Action
-from jobkit_core.admin.confirmation import Confirmed
+from jobkit_core.admin.actions import Action, Confirmed
 from jobkit_core.dashboard.context import PageContext
 from jobkit_core.dashboard.forms import BulkChange, checked
 from jobkit_core.dashboard.messages import HttpError, Response

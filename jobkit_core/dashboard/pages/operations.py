@@ -24,7 +24,7 @@ def queues(ctx: PageContext) -> Response:
     """It lists every declared queue, so that an empty one can be paused too, and its row does not come and go."""
     registry, deepest = ctx.admin.registry, _DEEPEST if ctx.admin.tenant is None else _DEEPEST_OF_A_TENANT
     declared = {each.options.queue for each in registry.job_types if each is not registry.batch}
-    return ctx.render("queues.html", queues=ctx.admin.queues(deepest, include=declared), deepest=deepest)
+    return ctx.render("queues.html", rows=ctx.admin.queues(deepest, include=declared), deepest=deepest)
 
 
 def pause_queue(ctx: PageContext, *, paused: bool) -> Response:
@@ -44,7 +44,7 @@ def schedules(ctx: PageContext) -> Response:
         raise HttpError(HTTPStatus.NOT_FOUND, "There are not that many schedules.")
     return ctx.render(
         "recurring.html",
-        schedules={schedule_key(each.tenant, each.id): each for each in shown},
+        rows={schedule_key(each.tenant, each.id): each for each in shown},
         last_states={job.id: job.state for job in ctx.admin.get(each.last_job_id for each in shown)},
         page=page,
         has_more=len(listed) > page * _SCHEDULES_SHOWN,

@@ -89,7 +89,7 @@ def failures(ctx: PageContext) -> Response:
     largest_first = sorted(groups.values(), key=lambda group: -group.count)
     return ctx.render(
         "failures.html",
-        groups=[(group, ctx.admin.registry.info(group.latest)) for group in largest_first],
+        rows=[(group, ctx.admin.registry.info(group.latest)) for group in largest_first],
         grouped=sum(group.count for group in largest_first),
         before=before,
         resume_before=page.resume if has_more else None,
@@ -111,4 +111,4 @@ def batches(ctx: PageContext) -> Response:
 
 def job_types(ctx: PageContext) -> Response:
     by_name = ctx.admin.statistics_by_name(hours=24)
-    return ctx.render("job_types.html", types=sorted(by_name.items(), key=lambda item: (-item[1].attempts, item[0])))
+    return ctx.render("job_types.html", rows=sorted(by_name.items(), key=lambda item: (-item[1].attempts, item[0])))

@@ -28,17 +28,13 @@ def _label(length: int) -> TypeEngine[str]:
 
 
 def _long(postgres_collation: str | None = None) -> TypeEngine[str]:
+    """Text that is searched needs the collation "C", to compare by its bytes whatever the database's locale."""
     return (
         sa.UnicodeText()
         .with_variant(Text(collation=postgres_collation), "postgresql")
         .with_variant(LONGTEXT(), "mysql")
         .with_variant(sa.Unicode(collation=_BY_CODE_POINT), "mssql")
     )
-
-
-def _searched() -> TypeEngine[str]:
-    """Long text that compares by its bytes, whatever the database's locale."""
-    return _long("C")
 
 
 class Indexes(Enum):
@@ -71,7 +67,7 @@ class Tables:
             Column("parked_on", _label(32)),
             Column("unique_key", _label(32)),
             Column("result", _long()),
-            Column("error", _searched()),
+            Column("error", _long("C")),
             Column("history", _long(), nullable=False),
             Column("notes", _long()),
             Column("name", _label(200), nullable=False),
@@ -84,7 +80,7 @@ class Tables:
             Column("idempotency_key", _label(32)),
             Column("parents", _long()),
             Column("headers", _long()),
-            Column("args", _searched(), nullable=False),
+            Column("args", _long("C"), nullable=False),
             Column("payload", _long()),
             **_MYSQL_OPTIONS,
         )

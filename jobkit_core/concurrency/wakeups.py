@@ -31,9 +31,8 @@ class Wakeups(ForkAware):
             listener.wake_at(instant)
 
     def stored(self, jobs: Collection[Job]) -> None:
-        if not self._listeners:
-            return
-        if any(job.state == ENQUEUED for job in jobs):
+        states = {job.state for job in jobs} if self._listeners else ()
+        if ENQUEUED in states:
             self.jobs_are_due()
-        if later := [job.run_at for job in jobs if job.state == SCHEDULED]:
-            self.something_is_due_at(min(later))
+        if SCHEDULED in states:
+            self.something_is_due_at(min(job.run_at for job in jobs if job.state == SCHEDULED))

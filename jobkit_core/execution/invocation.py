@@ -21,7 +21,7 @@ from jobkit_core.execution.context import AttemptContext
 from jobkit_core.execution.deadlines import Deadlines
 from jobkit_core.execution.outcomes import Decider, Invocation, ProcessDied, note_stop
 from jobkit_core.hooks.filters import with_instances
-from jobkit_core.hooks.injection import NeedsLoop, activate
+from jobkit_core.hooks.injection import NeedsLoop
 from jobkit_core.logs import log
 from jobkit_core.model.errors import JobCancelled
 from jobkit_core.model.job import SUCCEEDED
@@ -55,9 +55,10 @@ class Invoker(ForkAware):
             attempt.task, attempt.is_cancellable = attempt.task or asyncio.current_task(), True
         try:
             try:
-                await activate(plan.activation, partial(self._in_scope, ctx, invocation, on_loop), on_loop)
+                run = plan.activation.run_async if on_loop else plan.activation.run
+                await run(partial(self._in_scope, ctx, invocation, on_loop))
             except NeedsLoop:  # only the first time: from now on the plan knows
-                self._loops.run(activate(plan.activation, partial(self._in_scope, ctx, invocation, True), True))
+                self._loops.run(plan.activation.run_async(partial(self._in_scope, ctx, invocation, True)))
         except BaseException as error:
             if invocation.is_committed:
                 if invocation.shown_to_scope is None:

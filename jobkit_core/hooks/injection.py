@@ -38,13 +38,8 @@ class Activation(ABC):
         """For the core: runs it on the caller's thread if it can, and else on one of `loops`."""
         if on_loop or not self.needs_loop:
             with suppress(NeedsLoop):
-                return await activate(self, body, on_loop)
+                return await (self.run_async if on_loop else self.run)(body)
         return loops.run(self.run_async(body))
-
-
-def activate(activation: Activation, body: Body, on_loop: bool) -> Coroutine[Any, Any, None]:
-    """Raises `NeedsLoop` if the activation turns out to be async and there is no loop."""
-    return activation.run_async(body) if on_loop else activation.run(body)
 
 
 class Host:

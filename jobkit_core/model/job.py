@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from enum import StrEnum
-from operator import attrgetter
 from typing import Any, TypedDict, Unpack, cast
 
 from pydantic_core import from_json, to_json
@@ -144,6 +143,10 @@ FIELDS = tuple(field.name for field in fields(Job))
 UPDATE_FIELDS = FIELDS[: FIELDS.index("name")]
 
 
-all_values: Callable[[Job], tuple[Any, ...]] = attrgetter(*FIELDS)
-update_values: Callable[[Job], tuple[Any, ...]] = attrgetter(*UPDATE_FIELDS)
-fixed_values: Callable[[Job], tuple[Any, ...]] = attrgetter(*FIELDS[len(UPDATE_FIELDS) :])
+
+def _getter(names: tuple[str, ...]) -> Callable[[Job], tuple[Any, ...]]:
+    """Generated, as `dataclass` generates its methods. With `attrgetter`, a drain takes a twentieth longer."""
+    return cast(Callable[[Job], tuple[Any, ...]], eval(f"lambda job: (job.{', job.'.join(names)})"))
+
+
+all_values, update_values, fixed_values = map(_getter, (FIELDS, UPDATE_FIELDS, FIELDS[len(UPDATE_FIELDS) :]))

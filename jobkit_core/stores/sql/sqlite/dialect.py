@@ -27,6 +27,8 @@ from jobkit_core.stores.sql.sqlite.connections import SqliteConnections
 from jobkit_core.stores.sql.store import SqlStore
 from jobkit_core.stores.sql.tables import NOT_ENQUEUED, shareable
 
+_RUSHED_CLAIM = 100  # a worker that takes this many asks again at once, and quick polling would only slow it
+
 
 class SqliteDialect(JsonDialect):
     connections: SqliteConnections
@@ -64,9 +66,14 @@ class SqliteDialect(JsonDialect):
 
     def claim(self, claim: Claim) -> list[Job]:
         def take(run: Run) -> list[Any]:
-            if not run(self._claim_sql, parameters).rowcount:
+            try:
+                taken = run(self._claim_if_small_sql, parameters).rowcount
+            except sqlite3.IntegrityError:
+                taken = run(self._claim_first_page_sql, parameters).rowcount
+            if not taken:
                 return []
-            self.connections.claimed_at = time.monotonic()
+            if taken < _RUSHED_CLAIM:
+                self.connections.claimed_at = time.monotonic()
             mine = f"state = 'processing' AND {NOT_ENQUEUED} AND token = :token AND queue = :queue"
             claimed = f"SELECT json_group_array(json_array({CLAIMED_COLUMNS})) FROM {self._jobs_name} AS j WHERE {mine}"
             return _json_value(run(claimed, parameters))
@@ -75,12 +82,15 @@ class SqliteDialect(JsonDialect):
         return [Job(*row) for row in self.connections.write(take)]
 
     @cached_property
-    def _claim_sql(self) -> str:
-        due = f"{self._from_ready_index} {self._where_claimable()}"
-        # A running sum costs 4% of a drain, so it is taken only if some job is over its share of the page.
-        any_large = f"EXISTS (SELECT 1 FROM (SELECT {self._size_sql} AS size {due}) WHERE size * :limit > {PAGE_BYTES})"
-        fitting = f"(SELECT count(*) FROM ({self._first_page('rowid', due)}))"
-        rows = f"SELECT rowid {due.removesuffix(':limit')} CASE WHEN {any_large} THEN {fitting} ELSE :limit END"
+    def _claim_if_small_sql(self) -> str:
+        """It spares the running sum. A job over its share of the page gets a NULL version, which undoes it all."""
+        undo_if_large = f"CASE WHEN ({self._size_sql}) * :limit <= {PAGE_BYTES} THEN 0 END"
+        rows = f"SELECT rowid {self._from_ready_index} {self._where_claimable()}"
+        return f"UPDATE {self._jobs_name} AS j SET {CLAIMED} + {undo_if_large} WHERE rowid IN ({rows})"
+
+    @cached_property
+    def _claim_first_page_sql(self) -> str:
+        rows = self._first_page("rowid", f"{self._from_ready_index} {self._where_claimable()}")
         return f"UPDATE {self._jobs_name} AS j SET {CLAIMED} WHERE rowid IN ({rows})"
 
     @property

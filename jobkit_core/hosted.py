@@ -11,7 +11,7 @@ from jobkit_core.hooks.observers import signalling_store
 from jobkit_core.kit import JobKit
 from jobkit_core.model.errors import ConfigurationError, InvalidJob
 from jobkit_core.runtime import Runtime
-from jobkit_core.stores.contract import Store
+from jobkit_core.stores import Store
 
 App = TypeVar("App")
 

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
@@ -16,7 +16,7 @@ from jobkit_core.logs import log
 from jobkit_core.model.errors import ConfigurationError, InvalidSchedule
 from jobkit_core.model.times import Duration, positive_seconds
 from jobkit_core.registry import HandlerClass, Registry, handlers_in
-from jobkit_core.runtime import Runtime
+from jobkit_core.runtime import Queues, Runtime
 from jobkit_core.serialization.codec import Serializer
 from jobkit_core.settings import load_settings
 from jobkit_core.worker.health import Health
@@ -81,12 +81,7 @@ class JobKit:
         """The async manager. Raises as `jobs` does."""
         return self.runtime.async_jobs
 
-    def worker(
-        self,
-        name: str | None = None,
-        queues: str | Sequence[str] | Mapping[str, float] | None = None,
-        concurrency: int | None = None,
-    ) -> Worker:
+    def worker(self, name: str | None = None, queues: Queues = None, concurrency: int | None = None) -> Worker:
         """A worker to use as a context manager, or to `run()`.
 
         What is left out comes from the settings. Raises `ConfigurationError` for a bad value.

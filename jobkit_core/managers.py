@@ -11,35 +11,26 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
 from jobkit_core.admin.filters import query_for
 from jobkit_core.admin.service import Admin
+from jobkit_core.api import managers as api
 from jobkit_core.api.info import JobInfo, QueueInfo, RecurringInfo, WorkerInfo
-from jobkit_core.api.managers import (
-    AsyncJobManager,
-    Batch,
-    BatchOptions,
-    BulkOptions,
-    EnqueueOptions,
-    JobFilters,
-    JobManager,
-)
+from jobkit_core.api.managers import BatchOptions, BulkOptions, EnqueueOptions, JobFilters
 from jobkit_core.api.recurring import Recurring
-from jobkit_core.concurrency.backoff import backoff
 from jobkit_core.concurrency.threads import run_now
 from jobkit_core.enqueue.batch import OpenBatch
 from jobkit_core.enqueue.enqueuer import Enqueuer
 from jobkit_core.model.errors import InvalidJob, InvalidSchedule, JobNotFound, WaitTimeout
 from jobkit_core.model.job import FINISHED, UNFINISHED, Job
 from jobkit_core.model.text import label
-from jobkit_core.model.times import Duration, seconds
+from jobkit_core.model.times import Duration, backoff, seconds
 from jobkit_core.recurring.ticks import schedule_key
 from jobkit_core.registry import batch_progress
-from jobkit_core.stores.contract import PAGE
-from jobkit_core.stores.query import Query
+from jobkit_core.stores import PAGE, Query
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
-class StoreManager(JobManager):
+class StoreManager(api.JobManager):
     def __init__(self, enqueuer: Enqueuer, admin: Admin) -> None:
         self.enqueuer = enqueuer
         self._unscoped = admin
@@ -64,7 +55,7 @@ class StoreManager(JobManager):
     def enqueue_many(self, records: Iterable[object], **options: Unpack[BulkOptions]) -> list[str]:
         return run_now(self.enqueuer.enqueue_many(records, {**options}, False))
 
-    def batch(self, description: str | None = None, **options: Unpack[BatchOptions]) -> Batch:
+    def batch(self, description: str | None = None, **options: Unpack[BatchOptions]) -> api.Batch:
         return OpenBatch(self.enqueuer, description, {**options})
 
     def get(self, id: str) -> JobInfo:
@@ -178,7 +169,7 @@ def _in_thread(
     return awaited
 
 
-class AsyncStoreManager(AsyncJobManager):
+class AsyncStoreManager(api.AsyncJobManager):
     def __init__(self, sync: StoreManager) -> None:
         self._sync = sync
 
@@ -191,7 +182,7 @@ class AsyncStoreManager(AsyncJobManager):
     async def enqueue_many(self, records: Iterable[object], **options: Unpack[BulkOptions]) -> list[str]:
         return await self._sync.enqueuer.enqueue_many(records, {**options}, True)
 
-    def batch(self, description: str | None = None, **options: Unpack[BatchOptions]) -> Batch:
+    def batch(self, description: str | None = None, **options: Unpack[BatchOptions]) -> api.Batch:
         return self._sync.batch(description, **options)
 
     async def wait(self, id: str, timeout: Duration | None = None) -> JobInfo:

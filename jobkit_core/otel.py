@@ -7,8 +7,7 @@ from typing import Any
 
 from jobkit_core.api.filters import CreatingEvent, Filter, PerformedEvent, PerformingEvent, StateChangingEvent
 from jobkit_core.api.handler import JobContext
-from jobkit_core.extras import needing_extra
-from jobkit_core.model.errors import Snooze
+from jobkit_core.model.errors import Snooze, needing_extra
 
 with needing_extra("otel", "opentelemetry"):
     from opentelemetry import context, propagate, trace

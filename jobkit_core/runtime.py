@@ -42,7 +42,7 @@ from jobkit_core.recurring.schedules import Schedules
 from jobkit_core.recycling import recycling
 from jobkit_core.registry import Registry
 from jobkit_core.settings import Settings, WorkerSettings
-from jobkit_core.stores.contract import Store
+from jobkit_core.stores import Store
 from jobkit_core.stores.urls import store_for
 from jobkit_core.updater import Updater
 from jobkit_core.worker.claimer import Claimer, Isolation

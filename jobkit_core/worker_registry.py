@@ -7,7 +7,7 @@ from pydantic_core import from_json, to_json
 
 from jobkit_core.api.info import WorkerInfo
 from jobkit_core.model.times import to_datetime
-from jobkit_core.stores.contract import Entry, Store
+from jobkit_core.stores import Entry, Store
 
 HEARTBEAT = "worker"
 PROFILE = "worker-profile"

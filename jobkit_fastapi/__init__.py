@@ -1,6 +1,6 @@
 """JobKit for FastAPI."""
 
-from jobkit_core.extras import needing_extra
+from jobkit_core.model.errors import needing_extra
 
 with needing_extra("fastapi", "fastapi"):
     from jobkit_fastapi.extension import JobKit

@@ -11,7 +11,7 @@ from jobkit_core import ConfigurationError, JobNotFound, current_job
 from jobkit_core.dashboard.site import Site
 from jobkit_core.execution.context import AttemptContext
 from jobkit_core.hosted import HostedKit, text_of_404
-from jobkit_core.stores.contract import Store
+from jobkit_core.stores import Store
 from jobkit_fastapi.activation import FastAPIHost
 from jobkit_fastapi.constructors import Overrides
 from jobkit_fastapi.dashboard import router_for

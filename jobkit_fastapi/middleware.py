@@ -13,7 +13,7 @@ from jobkit_core import AsyncJobManager, JobKit, JobManager
 from jobkit_core.hosted import no_kit
 from jobkit_core.lifespan import FOR_A_WORKER
 from jobkit_core.logs import log
-from jobkit_core.stores.contract import Store
+from jobkit_core.stores import Store
 
 SCOPE_KEY = "jobkit"
 

@@ -1,6 +1,6 @@
 """JobKit for Flask."""
 
-from jobkit_core.extras import needing_extra
+from jobkit_core.model.errors import needing_extra
 
 with needing_extra("flask", "flask", "svcs"):
     from jobkit_flask.extension import JobKit

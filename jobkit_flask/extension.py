@@ -13,7 +13,7 @@ from jobkit_core.dashboard.site import Site
 from jobkit_core.hosted import HostedKit, text_of_404
 from jobkit_core.model import errors
 from jobkit_core.servers import before_exit
-from jobkit_core.stores.contract import Store
+from jobkit_core.stores import Store
 from jobkit_flask.activation import FlaskHost
 from jobkit_flask.cli import commands
 from jobkit_flask.dashboard import blueprint_for

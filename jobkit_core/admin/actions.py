@@ -9,8 +9,7 @@ from jobkit_core.enqueue.outbox import Outbox
 from jobkit_core.model import history, transitions
 from jobkit_core.model.job import CANCELLED, ENQUEUED, FAILED, FINISHED, PROCESSING, SCHEDULED, SUCCEEDED, Job
 from jobkit_core.model.times import to_datetime
-from jobkit_core.stores.contract import Store
-from jobkit_core.stores.query import Query
+from jobkit_core.stores import Query, Store
 from jobkit_core.updater import Updater
 from jobkit_core.workflows import conditions
 from jobkit_core.workflows.settling import MAY_FOLLOW_PARENTS, Workflows

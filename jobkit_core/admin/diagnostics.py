@@ -16,8 +16,7 @@ from jobkit_core.model.times import SECOND
 from jobkit_core.model.transitions import LONGEST_UNSERVED_DELAY, MANY_INTERRUPTIONS
 from jobkit_core.recurring.ticks import Schedule
 from jobkit_core.registry import Registry
-from jobkit_core.stores.contract import PAGE
-from jobkit_core.stores.query import Order, Query
+from jobkit_core.stores import PAGE, Order, Query
 from jobkit_core.worker_registry import Registration
 
 _DEEPEST = 2000

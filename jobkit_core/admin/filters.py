@@ -7,7 +7,7 @@ from jobkit_core.model.errors import InvalidJob
 from jobkit_core.model.ids import parse_id
 from jobkit_core.model.job import State
 from jobkit_core.model.text import storable
-from jobkit_core.stores.query import Query
+from jobkit_core.stores import Query
 
 _NO_JOB = "0" * 32
 _MOST_TEXT = 1000

@@ -14,8 +14,7 @@ from typing import NamedTuple
 from jobkit_core.model.ids import id_floor
 from jobkit_core.model.job import Job
 from jobkit_core.model.times import SECOND
-from jobkit_core.stores.contract import PAGE, Store
-from jobkit_core.stores.query import Order, Query
+from jobkit_core.stores import PAGE, Order, Query, Store
 
 CHUNK = 20_000
 _FIRST_WIDTH = 64 * SECOND

@@ -1,1 +1,1 @@
-"""Threads, event loops, group commit, backoff and fork safety."""
+"""Threads, event loops, group commit and fork safety."""

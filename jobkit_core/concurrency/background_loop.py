@@ -6,10 +6,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 
-from jobkit_core.concurrency.backoff import backoff
 from jobkit_core.concurrency.threads import start_thread
 from jobkit_core.logs import log
 from jobkit_core.model.errors import JobKitError
+from jobkit_core.model.times import backoff
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
 _REMIND_AFTER = 60.0

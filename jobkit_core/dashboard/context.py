@@ -14,7 +14,7 @@ from jobkit_core.dashboard.rendering import Links, html
 from jobkit_core.model.job import FAILED, Job
 from jobkit_core.model.text import shortened
 from jobkit_core.model.times import to_datetime
-from jobkit_core.stores.query import Query
+from jobkit_core.stores import Query
 
 audit_log = logging.getLogger("jobkit.audit")
 

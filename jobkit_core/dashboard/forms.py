@@ -13,7 +13,7 @@ from jobkit_core.dashboard.messages import Fields, HttpError
 from jobkit_core.model.ids import parse_id
 from jobkit_core.model.job import SCHEDULED, State
 from jobkit_core.model.text import storable
-from jobkit_core.stores.query import Query
+from jobkit_core.stores import Query
 
 FormT = TypeVar("FormT", bound=Form)
 

@@ -21,8 +21,8 @@ from jobkit_core.logs import log
 from jobkit_core.model.errors import StoreUnavailable
 from jobkit_core.model.job import FIELDS, Job, all_values
 from jobkit_core.model.text import label, queue_name
+from jobkit_core.stores import Query
 from jobkit_core.stores.contract import NewJobs, Store
-from jobkit_core.stores.query import Query
 from jobkit_core.workflows.settling import Workflows
 
 _MOST_IN_GROUP_COMMIT = 100  # drafts of one caller

@@ -17,7 +17,7 @@ from jobkit_core.logs import log
 from jobkit_core.model.errors import ConfigurationError, JobKitError
 from jobkit_core.model.job import Job, all_values
 from jobkit_core.settings import Settings
-from jobkit_core.stores.contract import Entry, Store
+from jobkit_core.stores import Entry, Store
 from jobkit_core.stores.urls import store_for
 
 _KIND = "outbox"

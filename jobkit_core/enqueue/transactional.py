@@ -20,8 +20,8 @@ from jobkit_core.enqueue.outbox import Outbox, outbox_entry
 from jobkit_core.enqueue.sessions import SyncSide, UserSession, bind_of, connection_of, elsewhere, join, off_the_loop
 from jobkit_core.model.errors import InvalidJob
 from jobkit_core.model.job import Job
+from jobkit_core.stores import Query
 from jobkit_core.stores.contract import Joined, NewJobs, Store
-from jobkit_core.stores.query import Query
 
 
 async def create_in_session(

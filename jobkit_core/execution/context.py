@@ -16,7 +16,7 @@ from jobkit_core.model.job import Job
 from jobkit_core.model.text import shortened
 from jobkit_core.model.times import to_datetime
 from jobkit_core.serialization.json_values import exact_json
-from jobkit_core.stores.contract import Store
+from jobkit_core.stores import Store
 from jobkit_core.updater import Updater
 
 MAX_PROGRESS_MESSAGE = 1000

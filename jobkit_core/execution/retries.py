@@ -3,12 +3,11 @@
 import random
 
 from jobkit_core.api.options import JobOptions
-from jobkit_core.concurrency.backoff import backoff
 from jobkit_core.logs import log
 from jobkit_core.model.errors import Abort
 from jobkit_core.model.failure import describe
 from jobkit_core.model.job import CANCELLED, ENQUEUED, FAILED, SCHEDULED, Job
-from jobkit_core.model.times import micros, seconds
+from jobkit_core.model.times import backoff, micros, seconds
 from jobkit_core.model.transitions import Outcome
 
 FIRST_DELAY = 15

@@ -16,7 +16,7 @@ from jobkit_core.logs import log
 from jobkit_core.model.job import CANCELLED, ENQUEUED, FAILED, PROCESSING, SCHEDULED, SUCCEEDED, Job, State
 from jobkit_core.model.signatures import signature
 from jobkit_core.registry import JobType, Registry
-from jobkit_core.stores.contract import Store
+from jobkit_core.stores import Store
 
 _ON_ENTERING = {
     PROCESSING: signals.job_started,

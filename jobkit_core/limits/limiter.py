@@ -22,8 +22,8 @@ from jobkit_core.limits.permits import Permit, PermitPool
 from jobkit_core.model import transitions
 from jobkit_core.model.job import PROCESSING, Job
 from jobkit_core.model.times import SECOND
+from jobkit_core.stores import Query
 from jobkit_core.stores.contract import PAGE, Entry, Store, first_page, size_of_job
-from jobkit_core.stores.query import Query
 from jobkit_core.updater import Updater
 
 KIND = "limit"

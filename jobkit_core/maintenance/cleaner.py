@@ -9,7 +9,7 @@ from jobkit_core.maintenance.retention import expire
 from jobkit_core.model.errors import JobKitError
 from jobkit_core.model.times import SECOND
 from jobkit_core.settings import Settings
-from jobkit_core.stores.contract import Store
+from jobkit_core.stores import Store
 from jobkit_core.workflows.settling import Workflows
 
 _RELAY_RETRY = 2.0

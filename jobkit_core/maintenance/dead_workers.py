@@ -15,7 +15,7 @@ from typing import NamedTuple
 from pydantic_core import from_json, to_json
 
 from jobkit_core.model.times import SECOND, micros
-from jobkit_core.stores.contract import Entry, Store
+from jobkit_core.stores import Entry, Store
 from jobkit_core.worker_registry import Heartbeat
 
 _KIND, _KEY = "worker-silence", "witnessed"

@@ -14,8 +14,7 @@ from jobkit_core.model.errors import JobTimeout
 from jobkit_core.model.failure import ErrorInfo
 from jobkit_core.model.job import FAILED, FINISHED, PROCESSING, Job
 from jobkit_core.registry import Registry
-from jobkit_core.stores.contract import Store
-from jobkit_core.stores.query import Query
+from jobkit_core.stores import Query, Store
 from jobkit_core.updater import Updater
 from jobkit_core.worker_registry import HEARTBEAT, PROFILE, Heartbeat
 from jobkit_core.workflows.settling import Workflows

@@ -6,8 +6,7 @@ from jobkit_core.model.ids import id_floor
 from jobkit_core.model.job import CANCELLED, FAILED, SUCCEEDED, UNFINISHED, Job
 from jobkit_core.model.times import micros
 from jobkit_core.settings import Settings
-from jobkit_core.stores.contract import Store
-from jobkit_core.stores.query import Query
+from jobkit_core.stores import Query, Store
 
 # A busy worker's threads take turns at the store and the interpreter, so a turn here must undo several of theirs.
 _BATCHES_IN_A_PAGE = 4

@@ -9,8 +9,7 @@ from jobkit_core.model.job import SCHEDULED, Job
 from jobkit_core.model.times import SECOND, micros
 from jobkit_core.recurring.firing import Firing
 from jobkit_core.recurring.schedules import Schedules
-from jobkit_core.stores.contract import Store
-from jobkit_core.stores.query import Order, Query
+from jobkit_core.stores import Order, Query, Store
 from jobkit_core.updater import Updater
 
 _SHORTEST_SLEEP, _LONGEST_SLEEP = 0.002, 0.5

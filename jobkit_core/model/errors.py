@@ -1,6 +1,7 @@
 """Every exception that JobKit raises, and the two that a handler raises to fail or postpone its job."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 
 
@@ -73,3 +74,17 @@ class Snooze(JobKitError):
     def __init__(self, delay: float | timedelta) -> None:
         super().__init__(delay)
         self.delay = delay
+
+
+@contextmanager
+def needing_extra(extra: str, *packages: str) -> Iterator[None]:
+    """Wrap the imports of `packages` in this."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if error.name not in packages:
+            raise
+        raise ModuleNotFoundError(
+            f"No module named {error.name!r}. Install JobKit with its {extra} extra, jobkit-core[{extra}].",
+            name=error.name,
+        ) from None

@@ -143,7 +143,6 @@ FIELDS = tuple(field.name for field in fields(Job))
 UPDATE_FIELDS = FIELDS[: FIELDS.index("name")]
 
 
-
 def _getter(names: tuple[str, ...]) -> Callable[[Job], tuple[Any, ...]]:
     """Generated, as `dataclass` generates its methods. With `attrgetter`, a drain takes a twentieth longer."""
     return cast(Callable[[Job], tuple[Any, ...]], eval(f"lambda job: (job.{', job.'.join(names)})"))

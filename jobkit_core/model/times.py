@@ -1,4 +1,4 @@
-"""Durations and instants as users give them, and the whole microseconds that stores keep."""
+"""Durations and instants as users give them, the whole microseconds that stores keep, and the one backoff formula."""
 
 import math
 from datetime import UTC, datetime, timedelta
@@ -50,3 +50,8 @@ def from_datetime(value: object, what: str, error: type[JobKitError] = InvalidJo
 
 def to_datetime(instant: int) -> datetime:
     return _EPOCH + timedelta(microseconds=instant)
+
+
+def backoff(failures: int, first: float, longest: float, factor: float = 2) -> float:
+    """The wait after so many failures in a row, counted from 1."""
+    return min(longest, first * factor ** min(failures - 1, 100))

@@ -3,9 +3,8 @@
 import os
 from weakref import WeakKeyDictionary
 
-from jobkit_core.extras import needing_extra
 from jobkit_core.kit import JobKit
-from jobkit_core.model.errors import ConfigurationError
+from jobkit_core.model.errors import ConfigurationError, needing_extra
 from jobkit_core.prometheus.meter import listen_to
 
 with needing_extra("prometheus", "prometheus_client"):

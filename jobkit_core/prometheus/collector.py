@@ -13,7 +13,7 @@ from jobkit_core.model.job import AWAITING, FAILED, PROCESSING, SCHEDULED
 from jobkit_core.model.times import to_datetime
 from jobkit_core.prometheus.meter import BUCKETS, EVENTS, MAX_QUEUES, OTHER, Series, Totals, meter_for, read_totals
 from jobkit_core.runtime import Runtime
-from jobkit_core.stores.query import Query
+from jobkit_core.stores import Query
 
 UP = "jobkit_store_up"
 _UP = UP, "Whether the store answered this scrape."

@@ -19,7 +19,7 @@ from jobkit_core.logs import log
 from jobkit_core.model.errors import JobKitError
 from jobkit_core.model.ids import new_token
 from jobkit_core.model.job import State
-from jobkit_core.stores.contract import Entry, Store
+from jobkit_core.stores import Entry, Store
 
 BUCKETS = (0.005, 0.025, 0.1, 0.25, 1.0, 2.5, 10.0, 30.0, 60.0, 300.0, 900.0, 3600.0, 21600.0)
 EVENTS = ("enqueued", "succeeded", "retried", "failed", "cancelled")

@@ -11,7 +11,7 @@ from pydantic_core import from_json
 
 from jobkit_core.model.ids import digest
 from jobkit_core.recurring.ticks import KIND, Schedule
-from jobkit_core.stores.contract import Store
+from jobkit_core.stores import Store
 from jobkit_core.worker_registry import Registration
 
 

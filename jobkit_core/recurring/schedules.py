@@ -14,7 +14,7 @@ from jobkit_core.model.times import seconds, to_datetime
 from jobkit_core.recurring.declarations import Declaration, clashes, keys_to_keep
 from jobkit_core.recurring.ticks import KIND, Schedule, schedule_key, updated
 from jobkit_core.registry import Registry
-from jobkit_core.stores.contract import Entry, Store
+from jobkit_core.stores import Entry, Store
 from jobkit_core.worker_registry import WorkerRegistry
 
 Edit = Callable[[Schedule | None], Schedule | None]

@@ -9,7 +9,7 @@ from jobkit_core.api.recurring import tick_after
 from jobkit_core.model.ids import derived_id, digest
 from jobkit_core.model.job import FINISHED, Job
 from jobkit_core.model.times import SECOND
-from jobkit_core.stores.contract import Entry
+from jobkit_core.stores import Entry
 
 KIND = "schedule"
 

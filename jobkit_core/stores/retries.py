@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from enum import Enum
 from typing import TypeVar
 
-from jobkit_core.concurrency.backoff import backoff
 from jobkit_core.model.errors import JobKitError, StoreUnavailable
+from jobkit_core.model.times import backoff
 
 T = TypeVar("T")
 

@@ -10,8 +10,8 @@ from multiprocessing.connection import wait
 import click
 import watchfiles
 
-from jobkit_core.concurrency.backoff import backoff
 from jobkit_core.logs import log
+from jobkit_core.model.times import backoff
 from jobkit_core.supervisor.messages import Failed, Options, Rescue, Retiring, Started, Stop, Stopped
 from jobkit_core.supervisor.processes import OwnedProcess, reap_strangers
 from jobkit_core.supervisor.stalls import StallWatch

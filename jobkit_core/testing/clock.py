@@ -10,8 +10,8 @@ from jobkit_core.model.errors import ConfigurationError
 from jobkit_core.model.job import SCHEDULED
 from jobkit_core.model.times import SECOND, Duration, from_datetime, micros, seconds, to_datetime
 from jobkit_core.recurring import ticks
+from jobkit_core.stores import Order, Query
 from jobkit_core.stores.memory import MemoryStore
-from jobkit_core.stores.query import Order, Query
 from jobkit_core.worker.drain import DRAIN
 
 _EXPIRY_INTERVAL = 60 * SECOND  # as in a worker

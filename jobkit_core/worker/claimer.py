@@ -12,7 +12,7 @@ from jobkit_core.logs import log
 from jobkit_core.model import transitions
 from jobkit_core.model.ids import new_token
 from jobkit_core.model.job import Job
-from jobkit_core.stores.contract import Claim, Store
+from jobkit_core.stores import Claim, Store
 from jobkit_core.updater import Updater
 from jobkit_core.worker.lease import Lease
 from jobkit_core.worker.picker import Picker

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from queue import Empty, Queue, SimpleQueue
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ from jobkit_core.logs import log
 from jobkit_core.model.errors import JobKitError, StoreUnavailable
 from jobkit_core.model.job import ENQUEUED, FAILED, FINISHED, SUCCEEDED, Job
 from jobkit_core.model.transitions import Outcome
-from jobkit_core.stores.contract import PAGE_BYTES, Store
+from jobkit_core.stores import PAGE_BYTES, Store
 from jobkit_core.updater import LOCKED_PAUSE, Changed, reapply
 from jobkit_core.workflows.settling import Workflows
 
@@ -33,16 +33,16 @@ class FollowUp(NamedTuple):
     permits: set[Permit]
 
 
+@dataclass(eq=False, repr=False)
 class EndingWriter:
-    def __init__(
-        self, store: Store, workflows: Workflows, limiter: Limiter, observers: Observers, wakeups: Wakeups
-    ) -> None:
-        self._store = store
-        self._workflows = workflows
-        self._limiter = limiter
-        self._observers = observers
-        self._wakeups = wakeups
-        self.statistics = StatisticsBuffer(store)
+    _store: Store
+    _workflows: Workflows
+    _limiter: Limiter
+    _observers: Observers
+    _wakeups: Wakeups
+
+    def __post_init__(self) -> None:
+        self.statistics = StatisticsBuffer(self._store)
 
     def write(self, attempts: Sequence[Attempt]) -> tuple[FollowUp, list[Attempt]]:
         """Also returns the attempts to try again. One that has lost its job is dropped."""

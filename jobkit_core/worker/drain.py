@@ -12,8 +12,7 @@ from jobkit_core.maintenance.rescuer import Rescuer
 from jobkit_core.maintenance.scheduler import Scheduler
 from jobkit_core.model import transitions
 from jobkit_core.model.job import SCHEDULED
-from jobkit_core.stores.contract import Store
-from jobkit_core.stores.query import Order, Query
+from jobkit_core.stores import Order, Query, Store
 from jobkit_core.updater import LOCKED_PAUSE, Updater
 from jobkit_core.worker.claimer import Claimer
 from jobkit_core.worker.completer import EndingWriter

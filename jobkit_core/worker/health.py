@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from jobkit_core.concurrency.forks import ForkAware
 from jobkit_core.concurrency.threads import Threads
 from jobkit_core.concurrency.wakeups import Wakeups
-from jobkit_core.stores.contract import Store
+from jobkit_core.stores import Store
 from jobkit_core.worker.running import RunningWorker
 from jobkit_core.worker_registry import HEARTBEAT
 

@@ -16,8 +16,7 @@ from jobkit_core.model.ids import new_token
 from jobkit_core.model.job import PROCESSING, Job, Notes
 from jobkit_core.model.times import SECOND, micros
 from jobkit_core.settings import Settings
-from jobkit_core.stores.contract import Entry, Store
-from jobkit_core.stores.query import Query
+from jobkit_core.stores import Entry, Query, Store
 from jobkit_core.updater import Updater
 from jobkit_core.worker_registry import HEARTBEAT, PROFILE, Heartbeat, Profile, Registration, heartbeat_interval
 

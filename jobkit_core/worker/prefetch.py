@@ -7,7 +7,7 @@ from collections.abc import Container, Iterable
 from jobkit_core.execution.attempt import Attempt
 from jobkit_core.model.job import SMALL_JOB
 from jobkit_core.model.transitions import Outcome
-from jobkit_core.stores.contract import PAGE_BYTES
+from jobkit_core.stores import PAGE_BYTES
 
 _SHORTEST_WINDOW, _LONGEST_WINDOW = 0.1, 2.0
 _MOST_BATCHES = 3

@@ -20,8 +20,7 @@ from jobkit_core.maintenance.scheduler import Scheduler
 from jobkit_core.model.errors import JobKitError
 from jobkit_core.model.job import PROCESSING
 from jobkit_core.settings import Settings
-from jobkit_core.stores.contract import Store
-from jobkit_core.stores.query import Query
+from jobkit_core.stores import Query, Store
 from jobkit_core.worker.claimer import Claimer
 from jobkit_core.worker.completer import Completer
 from jobkit_core.worker.fetcher import Fetcher

@@ -8,6 +8,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from contextvars import Context
+from dataclasses import dataclass
 from functools import partial
 
 from jobkit_core.concurrency.threads import Loops, Threads, run_now
@@ -18,16 +19,16 @@ from jobkit_core.model.transitions import Outcome
 from jobkit_core.worker.prefetch import Backlog
 
 
+@dataclass(eq=False, repr=False)
 class SlotPool:
-    def __init__(
-        self, size: int, threads: Threads, loops: Loops, executor: Executor, complete: Callable[[Attempt], None]
-    ) -> None:
-        self._threads = threads
-        self._loops = loops
-        self._executor = executor
-        self._complete = complete
+    size: int
+    _threads: Threads
+    _loops: Loops
+    _executor: Executor
+    _complete: Callable[[Attempt], None]
+
+    def __post_init__(self) -> None:
         self._lock = threading.Lock()
-        self.size = size
         self.busy = 0
         self.ready: deque[Attempt] = deque()
         self.backlog = Backlog()

@@ -8,8 +8,7 @@ from collections.abc import Callable
 
 from jobkit_core.model.failure import ErrorInfo
 from jobkit_core.model.job import AWAITING, CANCELLED, FAILED, SUCCEEDED, UNFINISHED, Job
-from jobkit_core.stores.contract import Store
-from jobkit_core.stores.query import Query
+from jobkit_core.stores import Query, Store
 from jobkit_core.workflows.conditions import follows_parents, move_unsettled
 
 

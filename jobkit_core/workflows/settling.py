@@ -11,8 +11,7 @@ from itertools import chain, islice
 
 from jobkit_core.model import transitions
 from jobkit_core.model.job import AWAITING, CANCELLED, FAILED, PROCESSING, SMALL_JOB, SUCCEEDED, UNFINISHED, Job
-from jobkit_core.stores.contract import PAGE, Store
-from jobkit_core.stores.query import Order, Query
+from jobkit_core.stores import PAGE, Order, Query, Store
 from jobkit_core.updater import Change, Transition, Updater, write
 from jobkit_core.workflows import batches, conditions
 

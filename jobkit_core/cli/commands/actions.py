@@ -17,7 +17,7 @@ from jobkit_core.cli.output import report
 from jobkit_core.cli.selection import filter_options
 from jobkit_core.cli.target import open_admin, target_options
 from jobkit_core.model.job import CANCELLED, ENQUEUED, FAILED, FINISHED, PROCESSING, UNFINISHED
-from jobkit_core.stores.query import Query
+from jobkit_core.stores import Query
 
 
 class _Verb(NamedTuple):

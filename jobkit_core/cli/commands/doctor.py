@@ -16,8 +16,7 @@ from jobkit_core.cli.target import open_runtime, target_options
 from jobkit_core.model.errors import JobKitError, StoreUnavailable
 from jobkit_core.runtime import Runtime
 from jobkit_core.settings import unquoted
-from jobkit_core.stores.contract import Store
-from jobkit_core.stores.query import Query
+from jobkit_core.stores import Query, Store
 from jobkit_core.worker_registry import HEARTBEAT
 
 _COLOURS = {"ok": "green", "warning": "yellow", "problem": "red"}

@@ -12,7 +12,7 @@ from jobkit_core.dashboard.forms import BulkChange, checked
 from jobkit_core.dashboard.messages import HttpError, Response
 from jobkit_core.model.ids import parse_id
 from jobkit_core.model.job import CANCELLED, FAILED, FINISHED, PROCESSING, SCHEDULED, UNFINISHED, State
-from jobkit_core.stores.query import Query
+from jobkit_core.stores import Query
 
 # Seconds. gunicorn ends a worker whose request takes 30, so what is left by then is asked about again.
 _COUNTING = 5.0

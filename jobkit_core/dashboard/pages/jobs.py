@@ -14,7 +14,7 @@ from jobkit_core.model.history import HistoryEntry
 from jobkit_core.model.ids import parse_id
 from jobkit_core.model.job import CANCELLED, FAILED, PROCESSING, SCHEDULED, UNFINISHED, Job, State
 from jobkit_core.model.text import storable
-from jobkit_core.stores.query import Query
+from jobkit_core.stores import Query
 
 _PAGE_SIZE = 50
 _MOST_RELATIVES = 20

@@ -11,8 +11,7 @@ from jobkit_core.model.ids import parse_id
 from jobkit_core.model.job import PROCESSING, Job
 from jobkit_core.model.text import queue_name
 from jobkit_core.recurring.ticks import Schedule, schedule_key
-from jobkit_core.stores.contract import PAGE
-from jobkit_core.stores.query import Query
+from jobkit_core.stores import PAGE, Query
 
 _DEEPEST = 50_000
 _DEEPEST_OF_A_TENANT = 2000  # no index has both tenant and queue

@@ -15,7 +15,7 @@ from jobkit_core.dashboard.messages import Response
 from jobkit_core.dashboard.pages.jobs import LIST_SECONDS, SEARCH_SECONDS, members_of, view_counts
 from jobkit_core.model.job import AWAITING, BATCH_NAME, CANCELLED, FAILED, SUCCEEDED, Job
 from jobkit_core.model.times import to_datetime
-from jobkit_core.stores.query import Query
+from jobkit_core.stores import Query
 
 _LATEST_FAILURES = 5
 _BATCHES_SHOWN = 25

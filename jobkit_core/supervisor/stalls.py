@@ -17,8 +17,7 @@ from jobkit_core.model.transitions import after_stall
 from jobkit_core.registry import Registry
 from jobkit_core.runtime import Runtime
 from jobkit_core.stores import Query
-from jobkit_core.supervisor.messages import Rescue, Started
-from jobkit_core.supervisor.vitals import Vitals
+from jobkit_core.supervisor.messages import Rescue, Started, Vitals
 from jobkit_core.worker.lease import time_to_obey
 from jobkit_core.worker_registry import heartbeat_interval
 

@@ -12,11 +12,10 @@ import watchfiles
 
 from jobkit_core.logs import log
 from jobkit_core.model.times import backoff
-from jobkit_core.supervisor.messages import Failed, Options, Rescue, Retiring, Started, Stop, Stopped
+from jobkit_core.supervisor.messages import Failed, Options, Rescue, Retiring, Started, Stop, Stopped, Vitals
 from jobkit_core.supervisor.processes import OwnedProcess, reap_strangers
 from jobkit_core.supervisor.stalls import StallWatch
 from jobkit_core.supervisor.startup import run_with_app
-from jobkit_core.supervisor.vitals import Vitals
 from jobkit_core.worker.stop_signals import on_stop_signals
 
 _WORKER_PROCESS = "jobkit_core.supervisor.worker_process:WorkerProcess"

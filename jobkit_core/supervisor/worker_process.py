@@ -16,10 +16,9 @@ from jobkit_core.logs import log, printable
 from jobkit_core.model.errors import ConfigurationError
 from jobkit_core.runtime import Runtime
 from jobkit_core.supervisor.isolation import IsolatedProcesses
-from jobkit_core.supervisor.messages import Options, Rescue, Retiring, Started, Stop, Stopped
+from jobkit_core.supervisor.messages import PULSE_INTERVAL, Options, Rescue, Retiring, Started, Stop, Stopped, Vitals
 from jobkit_core.supervisor.processes import suspend_descendants
 from jobkit_core.supervisor.stalls import rescue_as_told
-from jobkit_core.supervisor.vitals import PULSE_INTERVAL, Vitals
 from jobkit_core.worker.running import RunningWorker
 from jobkit_core.worker.worker import tuned_interpreter
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Coroutine, Iterable, Iterator
 from dataclasses import replace
 from functools import wraps
 from itertools import count
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
+from typing import Any, Concatenate, ParamSpec, Self, Unpack
 
 from jobkit_core.admin.filters import query_for
 from jobkit_core.admin.service import Admin
@@ -15,7 +15,7 @@ from jobkit_core.api import managers as api
 from jobkit_core.api.info import JobInfo, QueueInfo, RecurringInfo, WorkerInfo
 from jobkit_core.api.managers import BatchOptions, BulkOptions, EnqueueOptions, JobFilters
 from jobkit_core.api.recurring import Recurring
-from jobkit_core.concurrency.threads import run_now
+from jobkit_core.concurrency.threads import T, run_now
 from jobkit_core.enqueue.batch import OpenBatch
 from jobkit_core.enqueue.enqueuer import Enqueuer
 from jobkit_core.model.errors import InvalidJob, InvalidSchedule, JobNotFound, WaitTimeout
@@ -27,7 +27,6 @@ from jobkit_core.registry import batch_progress
 from jobkit_core.stores import PAGE, Query
 
 P = ParamSpec("P")
-T = TypeVar("T")
 
 
 class StoreManager(api.JobManager):

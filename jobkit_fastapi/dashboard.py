@@ -11,8 +11,8 @@ from starlette.concurrency import run_in_threadpool
 from starlette.routing import Match
 from starlette.types import Scope
 
-from jobkit_core.dashboard.assets import CONTENT_TYPES
 from jobkit_core.dashboard.messages import MAX_BODY, Fields, Request, Response
+from jobkit_core.dashboard.rendering import CONTENT_TYPES
 from jobkit_core.dashboard.routes import ROUTES, Route
 from jobkit_core.dashboard.site import Site
 

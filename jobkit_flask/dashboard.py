@@ -6,8 +6,8 @@ from functools import partial
 import flask
 from flask import Blueprint, current_app, request
 
-from jobkit_core.dashboard.assets import CONTENT_TYPES
 from jobkit_core.dashboard.messages import MAX_BODY, Fields, Request, Response
+from jobkit_core.dashboard.rendering import CONTENT_TYPES
 from jobkit_core.dashboard.routes import ROUTES, Route
 from jobkit_core.dashboard.site import Site
 

@@ -1,21 +1,26 @@
-"""The Flask extension."""
+"""The Flask extension, and its `flask jobkit` commands."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import click
 from flask import Blueprint, Flask, current_app, has_app_context, jsonify, request, request_started
+from flask.cli import ScriptInfo
 from werkzeug.exceptions import NotFound
 
 import jobkit_core
 from jobkit_core.api.info import JSON_RESPONSE
+from jobkit_core.cli.apps import kit_of
+from jobkit_core.cli.group import JobKitGroup
+from jobkit_core.cli.target import Target, store_options
 from jobkit_core.dashboard.site import Site
-from jobkit_core.hosted import HostedKit, text_of_404
+from jobkit_core.hosted import HostedKit, no_kit, text_of_404
 from jobkit_core.model import errors
 from jobkit_core.servers import before_exit
 from jobkit_core.stores import Store
 from jobkit_flask.activation import FlaskHost
-from jobkit_flask.cli import commands
 from jobkit_flask.dashboard import blueprint_for
 from jobkit_flask.injection import EXTENSION, refuse_late_config, registry_of
 from jobkit_flask.servers import refuse_uwsgi_without_threads, run_with_server
@@ -75,3 +80,27 @@ class JobKit(HostedKit[Flask]):
 def _answer_404(error: Exception) -> Any:
     """The app's own handler of 404 words the answer."""
     return current_app.handle_http_exception(NotFound(text_of_404(error)))
+
+
+@dataclass
+class _KitOfApp:
+    """It is pickled without the loaded app, so a worker process finds the app as `flask` did."""
+
+    script: ScriptInfo
+
+    def __call__(self) -> jobkit_core.JobKit:
+        if kit := kit_of(self.script.load_app()):
+            return kit
+        raise click.UsageError(str(no_kit()))
+
+    def __getstate__(self) -> dict[str, Any]:
+        script = self.script
+        return {"script": ScriptInfo(script.app_import_path, script.create_app, script.set_debug_flag)}
+
+
+@click.group("jobkit", cls=JobKitGroup)
+@store_options
+@click.pass_context
+def commands(context: click.Context) -> None:
+    """Run, inspect and repair background jobs."""
+    Target.current().host_kit = _KitOfApp(context.ensure_object(ScriptInfo))

@@ -12,8 +12,7 @@ from jobkit_core.model.errors import ConfigurationError, JobKitError
 from jobkit_core.model.ids import new_id
 from jobkit_core.model.job import Job, State
 from jobkit_core.recurring import ticks
-from jobkit_core.stores import Query
-from jobkit_core.stores.contract import PAUSED_QUEUE, Entry, Store
+from jobkit_core.stores import PAUSED_QUEUE, Entry, Query, Store
 from jobkit_core.worker_registry import WorkerRegistry
 
 _KINDS = (ticks.KIND, PAUSED_QUEUE, limiter.KIND, statistics.KIND)

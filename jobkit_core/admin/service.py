@@ -21,8 +21,7 @@ from jobkit_core.recurring.firing import Firing
 from jobkit_core.recurring.schedules import Schedules, schedule_of
 from jobkit_core.recurring.ticks import KIND, Schedule
 from jobkit_core.registry import Registry
-from jobkit_core.stores import Order, Query
-from jobkit_core.stores.contract import PAGE, PAUSED_QUEUE, Entry, Page, Store
+from jobkit_core.stores import PAGE, PAUSED_QUEUE, Entry, Order, Page, Query, Store
 from jobkit_core.worker_registry import Registration, WorkerRegistry
 
 _END_OF_TIME = 2**62

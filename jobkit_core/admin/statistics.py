@@ -16,7 +16,7 @@ from pydantic_core import from_json, to_json
 from jobkit_core.model.ids import digest
 from jobkit_core.model.job import FAILED, SUCCEEDED
 from jobkit_core.model.times import SECOND
-from jobkit_core.stores.contract import PAGE, Entry, Store, in_pages
+from jobkit_core.stores import PAGE, Entry, Store, in_pages
 
 KIND = "statistics"
 RETRIED = "retried"  # the attempt failed, and another follows

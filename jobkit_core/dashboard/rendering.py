@@ -1,17 +1,19 @@
-"""Renders templates: the filters that format their values, and the links in them."""
+"""Renders templates: the filters that format their values, and the links and static files in them."""
 
 import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from functools import cache
+from hashlib import blake2b
+from importlib.resources import files
 from urllib.parse import urlencode
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from jobkit_core.admin.scan import instant_of
 from jobkit_core.admin.wording import UNITS, counted, relative
-from jobkit_core.dashboard import assets
 from jobkit_core.dashboard.messages import Response
 from jobkit_core.model.masking import MASK, masked, without_passwords
 from jobkit_core.model.text import shortened
@@ -88,9 +90,28 @@ class Links:
         return f"{self.mount}{path}{'?' if given else ''}{given}"
 
     def asset(self, name: str) -> str:
-        return self(f"/assets/{name}", v=assets.version(name))
+        return self(f"/assets/{name}", v=_version_of(name))
 
 
 def html(status: int, template: str, context: Mapping[str, object]) -> Response:
     body = _templates.get_template(template).render(context).replace("\x00", "\ufffd").encode(errors="replace")
     return Response(status, body, [("Content-Type", "text/html; charset=utf-8")])
+
+
+# The few static files hold no data, so they alone are served without `authorize`.
+CONTENT_TYPES = {
+    "dashboard.css": "text/css; charset=utf-8",
+    "dashboard.js": "text/javascript; charset=utf-8",
+    "icon.svg": "image/svg+xml",
+}
+
+
+@cache
+def asset(name: str) -> bytes:
+    return files("jobkit_core.dashboard").joinpath("static", name).read_bytes()
+
+
+@cache
+def _version_of(name: str) -> str:
+    """It goes in the file's URL, so that a browser may keep the file for long."""
+    return blake2b(asset(name), digest_size=6).hexdigest()

@@ -5,10 +5,9 @@ from collections.abc import Callable
 from http import HTTPStatus
 
 from jobkit_core.api.access import Access
-from jobkit_core.dashboard import assets
 from jobkit_core.dashboard.context import PageContext
 from jobkit_core.dashboard.messages import HttpError, Request, Response
-from jobkit_core.dashboard.rendering import Links, html
+from jobkit_core.dashboard.rendering import CONTENT_TYPES, Links, asset, html
 from jobkit_core.dashboard.routes import Route
 from jobkit_core.logs import log
 from jobkit_core.model.errors import ConfigurationError, InvalidJob, InvalidSchedule, StoreUnavailable
@@ -55,7 +54,7 @@ class Site:
             return self.error_page(HttpError(HTTPStatus.SERVICE_UNAVAILABLE, reason), url)
 
     def asset(self, name: str) -> Response:
-        response = Response(HTTPStatus.OK, assets.content(name), [("Content-Type", assets.CONTENT_TYPES[name])])
+        response = Response(HTTPStatus.OK, asset(name), [("Content-Type", CONTENT_TYPES[name])])
         return _protected(response, caching="max-age=31536000, immutable")
 
     def error_page(self, error: HttpError, url: Links) -> Response:

@@ -5,9 +5,8 @@ from collections.abc import Callable, Iterable
 from http import HTTPStatus
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
-from jobkit_core.dashboard.assets import CONTENT_TYPES
 from jobkit_core.dashboard.messages import MAX_BODY, Fields, HttpError, Request, Response
-from jobkit_core.dashboard.rendering import Links
+from jobkit_core.dashboard.rendering import CONTENT_TYPES, Links
 from jobkit_core.dashboard.routes import ROUTES
 from jobkit_core.dashboard.site import Site
 from jobkit_core.runtime import Runtime

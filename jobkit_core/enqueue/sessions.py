@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TypeVar
 
 from sqlalchemy import AdaptedConnection, Connection, Engine
 from sqlalchemy.exc import UnboundExecutionError
@@ -10,12 +9,11 @@ from sqlalchemy.ext.asyncio import AsyncConnection, AsyncSession, async_scoped_s
 from sqlalchemy.ext.horizontal_shard import ShardedSession
 from sqlalchemy.orm import Session, scoped_session
 
-from jobkit_core.concurrency.threads import Loops, blocking, running_loop
+from jobkit_core.concurrency.threads import Loops, T, blocking, running_loop
 from jobkit_core.model.errors import ConfigurationError, InvalidJob
 from jobkit_core.stores.contract import Joined, Store
 from jobkit_core.stores.sql.store import dialect_of
 
-T = TypeVar("T")
 SyncSide = Session | Connection
 
 

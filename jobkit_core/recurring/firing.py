@@ -21,7 +21,7 @@ from jobkit_core.recurring import ticks
 from jobkit_core.recurring.schedules import Schedules
 from jobkit_core.recurring.ticks import KIND, Schedule
 from jobkit_core.registry import JobType, Registry
-from jobkit_core.stores.contract import PAGE, Entry, Store, in_pages
+from jobkit_core.stores import PAGE, Entry, Store, in_pages
 from jobkit_core.updater import Updater
 
 _MOST_CHARACTERS = 8_000_000

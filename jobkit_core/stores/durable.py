@@ -4,17 +4,14 @@ import threading
 import time
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import TypeVar
 
 from jobkit_core.concurrency.forks import ForkAware, notice_fork
 from jobkit_core.logs import log
 from jobkit_core.model.errors import StoreUnavailable
 from jobkit_core.model.times import SECOND
 from jobkit_core.settings import Settings
-from jobkit_core.stores.contract import Store
+from jobkit_core.stores.contract import Store, T
 from jobkit_core.stores.retries import Fault, Retrier
-
-T = TypeVar("T")
 
 
 class DurableStore(Store, ForkAware):

@@ -6,7 +6,7 @@ from datetime import UTC
 from operator import itemgetter
 from pathlib import Path
 from threading import Event
-from typing import Any, TypeVar
+from typing import Any
 
 import pymongo
 from pymongo import CursorType, DeleteOne, UpdateOne, WriteConcern, errors
@@ -17,7 +17,7 @@ from jobkit_core.model.ids import new_token
 from jobkit_core.model.job import ENQUEUED, PROCESSING, Job
 from jobkit_core.model.times import SECOND
 from jobkit_core.settings import Settings
-from jobkit_core.stores.contract import PAUSED_QUEUE, Claim, Entry, Head, claim_order, first_page
+from jobkit_core.stores.contract import PAUSED_QUEUE, Claim, Entry, Head, T, claim_order, first_page
 from jobkit_core.stores.durable import DurableStore
 from jobkit_core.stores.formats import prepare
 from jobkit_core.stores.mongo import staging
@@ -26,8 +26,6 @@ from jobkit_core.stores.mongo.documents import Document, changes, conditions, in
 from jobkit_core.stores.mongo.layout import MongoLayout
 from jobkit_core.stores.query import Order, Query
 from jobkit_core.stores.urls import without_secrets
-
-T = TypeVar("T")
 
 OLDEST_WIRE_VERSION = 9
 _ALL = 2**31 - 1  # as a cursor's batch size: its first reply would otherwise stop at 101 documents

@@ -38,8 +38,8 @@ def pack(rows: Iterable[Sequence[Any]]) -> tuple[str, dict[str, Any]]:
     """Returns the shape, which has one mark for each column, and the parameters. Rows must differ."""
     listed = list(rows)
     if len(listed) == 1:
-        shape, names, values = pack_one(listed[0])
-        return shape, dict(zip(names, values, strict=False))
+        shape, names, present = _layout_of_one(tuple(map(type, listed[0])))
+        return shape, dict(zip(names, compress(listed[0], present), strict=False))
     shape, varying = "", []
     parameters: dict[str, Any] = {}
     for name, column in zip(_PARAMETERS, zip(*listed, strict=True), strict=False):
@@ -54,12 +54,6 @@ def pack(rows: Iterable[Sequence[Any]]) -> tuple[str, dict[str, Any]]:
             parameters[name] = first
     parameters["rows"] = to_json(list(zip(*varying, strict=True))).decode()
     return shape, parameters
-
-
-def pack_one(row: Sequence[Any]) -> tuple[str, list[str], Iterator[Any]]:
-    """Returns the shape, the parameters' names, and their values."""
-    shape, names, present = _layout_of_one(tuple(map(type, row)))
-    return shape, names, compress(row, present)
 
 
 @lru_cache(256)

@@ -9,7 +9,7 @@ from datetime import UTC
 from functools import partial
 from pathlib import Path
 from threading import Event
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 from sqlalchemy import URL, Connection, func, select
 from sqlalchemy.exc import DBAPIError, IntegrityError, InterfaceError, NoSuchModuleError, OperationalError
@@ -19,11 +19,10 @@ from jobkit_core.model.job import Job
 from jobkit_core.model.times import SECOND
 from jobkit_core.settings import Settings
 from jobkit_core.stores import advice
-from jobkit_core.stores.retries import Fault, Retrier
+from jobkit_core.stores.retries import Fault, Retrier, T
 from jobkit_core.stores.sql.engines import pooled_engine
 from jobkit_core.stores.urls import missing_driver
 
-T = TypeVar("T")
 Writer: TypeAlias = Any
 """What runs a dialect's writes: a SQLAlchemy connection by default, and a `Run` function for a `JsonDialect`."""
 

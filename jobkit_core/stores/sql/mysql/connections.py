@@ -13,9 +13,9 @@ from jobkit_core.model.errors import ConfigurationError
 from jobkit_core.model.job import Job
 from jobkit_core.settings import Settings
 from jobkit_core.stores import advice
-from jobkit_core.stores.retries import Fault
+from jobkit_core.stores.retries import Fault, T
 from jobkit_core.stores.sql.engines import pooled_engine
-from jobkit_core.stores.sql.generic.connections import Connections, T
+from jobkit_core.stores.sql.generic.connections import Connections
 from jobkit_core.stores.sql.mysql.timeouts import TimedConnection
 from jobkit_core.stores.sql.mysql.urls import connection_parameters
 
@@ -40,10 +40,7 @@ _ADVICE = {
     **dict.fromkeys((1040, 1203, 1226), (Fault.AWAY, "Raise the server's or the user's limit.")),
     **dict.fromkeys((1969, 3024), (Fault.AWAY, f"{advice.LOOK_FOR_LOCKS} Or raise the time limit for statements.")),
     # A Galera node that is not ready, shutting down, killed, and the client's own codes for a lost server.
-    **dict.fromkeys(
-        (0, 1047, 1053, 1317, 1927, 2002, 2003, 2006, 2013, 2014, 4031),
-        (Fault.AWAY, advice.CHECK_SERVER),
-    ),
+    **dict.fromkeys((0, 1047, 1053, 1317, 1927, 2002, 2003, 2006, 2013, 2014, 4031), (Fault.AWAY, advice.CHECK_SERVER)),
 }
 # Under other defaults a commit would begin a transaction that nobody ends, or a read would be cut short or refused.
 _SESSION = (

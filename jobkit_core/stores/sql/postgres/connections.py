@@ -23,9 +23,9 @@ from jobkit_core.model.job import ENQUEUED, Job
 from jobkit_core.settings import Settings
 from jobkit_core.stores import advice
 from jobkit_core.stores.pool import LONGEST_WAIT, ConnectionPool
-from jobkit_core.stores.retries import Fault
+from jobkit_core.stores.retries import Fault, T
 from jobkit_core.stores.sql.engines import pooled_engine
-from jobkit_core.stores.sql.generic.connections import Connections, T
+from jobkit_core.stores.sql.generic.connections import Connections
 from jobkit_core.stores.sql.json_dialect import Result, Run
 from jobkit_core.stores.sql.postgres.floor import Floor
 from jobkit_core.stores.sql.postgres.timeouts import TimedConnection

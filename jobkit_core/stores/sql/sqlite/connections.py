@@ -21,8 +21,8 @@ from jobkit_core.model.errors import ConfigurationError
 from jobkit_core.model.job import Job
 from jobkit_core.settings import Settings
 from jobkit_core.stores.formats import missing_schema
-from jobkit_core.stores.retries import Fault
-from jobkit_core.stores.sql.generic.connections import Connections, T
+from jobkit_core.stores.retries import Fault, T
+from jobkit_core.stores.sql.generic.connections import Connections
 from jobkit_core.stores.sql.json_dialect import Result, Run
 
 # SQLite's own wait for a lock backs off to 100 ms, and would lose every race to a busy writer.

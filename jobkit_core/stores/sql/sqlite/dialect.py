@@ -7,25 +7,25 @@ busy handler. So statements return many rows as one JSON value.
 import os
 import sqlite3
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any
 
-from pydantic_core import from_json, to_json
+from pydantic_core import from_json
 from sqlalchemy import ColumnElement, Connection, LargeBinary, Select, bindparam, event, func, literal_column, select
 from sqlalchemy.exc import DataError
 
-from jobkit_core.model.job import FIELDS, Job, all_values, update_values
+from jobkit_core.model.job import Job, update_values
 from jobkit_core.stores.contract import PAGE_BYTES, Claim, Head
 from jobkit_core.stores.query import Query
 from jobkit_core.stores.sql.generic.dialect import Row
 from jobkit_core.stores.sql.json_dialect import CLAIMED, CLAIMED_COLUMNS, NEW_ENTRY, JsonDialect, Result, Run
-from jobkit_core.stores.sql.packing import NULL, VARIES, id_and_version, pack_one
+from jobkit_core.stores.sql.packing import VARIES, id_and_version
 from jobkit_core.stores.sql.sqlite import sessions
 from jobkit_core.stores.sql.sqlite.connections import SqliteConnections
 from jobkit_core.stores.sql.store import SqlStore
-from jobkit_core.stores.sql.tables import NOT_ENQUEUED, shareable
+from jobkit_core.stores.sql.tables import NOT_ENQUEUED
 
 _RUSHED_CLAIM = 100  # a worker that takes this many asks again at once, and quick polling would only slow it
 
@@ -36,15 +36,6 @@ class SqliteDialect(JsonDialect):
     _ELEMENT = "json_extract(e.value, '$[{}]')"
     commits_each_statement = staticmethod(sessions.commits_each_statement)
     begins_without_the_write_lock = staticmethod(sessions.begins_without_the_write_lock)
-
-    def insert_one(self, job: Job) -> None:
-        shape, _, values = pack_one(all_values(job))
-        self.connections.call(partial(self.connections.run, self._cached(self._insert_one_sql, shape), (*values,)))
-
-    def _insert_one_sql(self, shape: str) -> str:
-        """The driver binds by position in less time than by name."""
-        marks = ", ".join("NULL" if mark == NULL else "?" for mark in shape)
-        return f"INSERT INTO {self._jobs_name} ({', '.join(FIELDS)}) VALUES ({marks}) ON CONFLICT DO NOTHING"
 
     def heads(self) -> list[Head]:
         return [Head(*row) for row in self.connections.write(lambda run: run(self._heads_sql, {}).fetchall())]
@@ -165,15 +156,6 @@ class SqliteDialect(JsonDialect):
         except DataError:  # one value holds 1 GB at most
             (rows,) = statement.get_final_froms()
             return connection.execute(select(rows), parameters).all()
-
-    def _get_on(self, connection: Connection, ids: Collection[str]) -> list[Job]:
-        """One statement for any number of ids, as each statement waits for the interpreter lock."""
-        return [Job(*row) for row in self.rows(connection, self._by_listed_ids, ids=to_json(list(ids)).decode())]
-
-    @cached_property
-    def _by_listed_ids(self) -> Select[Any]:
-        listed = func.json_each(bindparam("ids")).table_valued("value")
-        return shareable(self.for_rows(self.tables.whole_jobs.where(self.tables.jobs.c.id.in_(select(listed)))))
 
     def _length(self, column: ColumnElement[str]) -> ColumnElement[int]:
         return func.length(column.cast(LargeBinary))

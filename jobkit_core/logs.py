@@ -5,7 +5,6 @@ import re
 
 log = logging.getLogger("jobkit")
 
-
 # Control characters, lone surrogates, line separators, and the marks that reorder text.
 _ACTIVE = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff\u2028-\u202e\u2066-\u2069]")
 

@@ -1,4 +1,4 @@
-"""The one path by which a stored job changes."""
+"""Version-checked updates of stored jobs. `Updater` also waits for locked rows, and tells workers and observers."""
 
 import time
 from collections.abc import Callable, Iterable, Sequence

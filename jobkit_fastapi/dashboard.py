@@ -13,8 +13,7 @@ from starlette.types import Scope
 
 from jobkit_core.dashboard.messages import MAX_BODY, Fields, Request, Response
 from jobkit_core.dashboard.rendering import CONTENT_TYPES
-from jobkit_core.dashboard.routes import ROUTES, Route
-from jobkit_core.dashboard.site import Site
+from jobkit_core.dashboard.site import ROUTES, Route, Site
 
 
 class _OptionalSlash(APIRoute):

@@ -8,8 +8,7 @@ from flask import Blueprint, current_app, request
 
 from jobkit_core.dashboard.messages import MAX_BODY, Fields, Request, Response
 from jobkit_core.dashboard.rendering import CONTENT_TYPES
-from jobkit_core.dashboard.routes import ROUTES, Route
-from jobkit_core.dashboard.site import Site
+from jobkit_core.dashboard.site import ROUTES, Route, Site
 
 
 def blueprint_for(site: Site, authorize: Callable[[], object]) -> Blueprint:

@@ -15,6 +15,7 @@ from jobkit_core.workflows import conditions
 from jobkit_core.workflows.settling import MAY_FOLLOW_PARENTS, Workflows
 
 Action = Literal["retry", "cancel", "delete"]
+_WAITING = {SCHEDULED, ENQUEUED}
 
 
 class Actions:
@@ -119,9 +120,6 @@ def _forget_if_met(child: Job, parent: Job) -> Job | None:
     if parent.id not in waits_for or not conditions.is_met(waits_for.pop(parent.id), parent):
         return None
     return child.noted(conditions=waits_for)
-
-
-_WAITING = {SCHEDULED, ENQUEUED}
 
 
 class Confirmed(NamedTuple):

@@ -21,6 +21,12 @@ from jobkit_core.model.times import to_datetime
 
 _MOST_SHOWN = 100_000
 _CREDENTIAL = re.compile("authorization|cookie|password|secret|token|api.?key", re.IGNORECASE)
+# The few static files hold no data, so they alone are served without `authorize`.
+CONTENT_TYPES = {
+    "dashboard.css": "text/css; charset=utf-8",
+    "dashboard.js": "text/javascript; charset=utf-8",
+    "icon.svg": "image/svg+xml",
+}
 
 
 def number(count: int, cap: int | None = None) -> str:
@@ -96,14 +102,6 @@ class Links:
 def html(status: int, template: str, context: Mapping[str, object]) -> Response:
     body = _templates.get_template(template).render(context).replace("\x00", "\ufffd").encode(errors="replace")
     return Response(status, body, [("Content-Type", "text/html; charset=utf-8")])
-
-
-# The few static files hold no data, so they alone are served without `authorize`.
-CONTENT_TYPES = {
-    "dashboard.css": "text/css; charset=utf-8",
-    "dashboard.js": "text/javascript; charset=utf-8",
-    "icon.svg": "image/svg+xml",
-}
 
 
 @cache

@@ -1,14 +1,17 @@
-"""The dashboard's entry point. It authorizes every request, and checks every change, before it calls the page."""
+"""The route table that every adapter registers, and the entry point, which authorizes and checks every request."""
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from http import HTTPStatus
+from typing import Literal, NamedTuple, get_args
 
+from jobkit_core.admin.actions import Action
 from jobkit_core.api.access import Access
 from jobkit_core.dashboard.context import PageContext
 from jobkit_core.dashboard.messages import HttpError, Request, Response
+from jobkit_core.dashboard.pages import bulk, jobs, operations, reports
 from jobkit_core.dashboard.rendering import CONTENT_TYPES, Links, asset, html
-from jobkit_core.dashboard.routes import Route
 from jobkit_core.logs import log
 from jobkit_core.model.errors import ConfigurationError, InvalidJob, InvalidSchedule, StoreUnavailable
 from jobkit_core.runtime import Runtime
@@ -22,6 +25,44 @@ _PROTECTIONS = [
     ("X-Frame-Options", "DENY"),
     ("X-Content-Type-Options", "nosniff"),
     ("Referrer-Policy", "same-origin"),  # with no-referrer, browsers send a form's Origin as null
+]
+
+
+class Route(NamedTuple):
+    """`pattern` has no trailing slash, and matches with or without one. A GET changes nothing."""
+
+    name: str
+    method: Literal["GET", "POST"]
+    pattern: str
+    page: Callable[..., Response]
+
+    def arguments(self, path: str) -> list[str]:
+        """The segments of a path that stand for the pattern's placeholders."""
+        segments = zip(reversed(self.pattern.split("/")), reversed(path.rstrip("/").split("/")), strict=False)
+        return [segment for placeholder, segment in segments if placeholder.startswith("{")][::-1]
+
+
+ROUTES = [
+    Route("overview", "GET", "", reports.overview),
+    Route("jobs", "GET", "/jobs", jobs.job_list),
+    Route("job", "GET", "/jobs/{job_id}", jobs.job_details),
+    *(
+        Route(f"{action}_job", "POST", f"/jobs/{{job_id}}/{action}", partial(jobs.change_job, action=action))
+        for action in get_args(Action)
+    ),
+    Route("change_jobs", "POST", "/bulk", bulk.change),
+    Route("failures", "GET", "/failures", reports.failures),
+    Route("queues", "GET", "/queues", operations.queues),
+    Route("pause_queue", "POST", "/queues/pause", partial(operations.pause_queue, paused=True)),
+    Route("resume_queue", "POST", "/queues/resume", partial(operations.pause_queue, paused=False)),
+    Route("recurring", "GET", "/recurring", operations.schedules),
+    Route("trigger_recurring", "POST", "/recurring/trigger", operations.trigger_schedule),
+    Route("pause_recurring", "POST", "/recurring/pause", partial(operations.pause_schedule, paused=True)),
+    Route("resume_recurring", "POST", "/recurring/resume", partial(operations.pause_schedule, paused=False)),
+    Route("remove_recurring", "POST", "/recurring/remove", operations.remove_schedule),
+    Route("batches", "GET", "/batches", reports.batches),
+    Route("workers", "GET", "/workers", operations.workers),
+    Route("job_types", "GET", "/types", reports.job_types),
 ]
 
 

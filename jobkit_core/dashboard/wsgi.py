@@ -7,8 +7,7 @@ from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from jobkit_core.dashboard.messages import MAX_BODY, Fields, HttpError, Request, Response
 from jobkit_core.dashboard.rendering import CONTENT_TYPES, Links
-from jobkit_core.dashboard.routes import ROUTES
-from jobkit_core.dashboard.site import Site
+from jobkit_core.dashboard.site import ROUTES, Site
 from jobkit_core.runtime import Runtime
 
 _MATCHERS = [(re.compile(re.sub(r"\{\w+\}", "[^/]+", route.pattern)), route) for route in ROUTES]

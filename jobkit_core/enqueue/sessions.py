@@ -1,4 +1,4 @@
-"""One interface to a user's SQLAlchemy session or connection, whether it is sync, async or scoped."""
+"""One interface to a user's SQLAlchemy session or connection, sync, async or scoped. See `transactional.py`."""
 
 from collections.abc import Callable
 from contextlib import suppress

@@ -1,7 +1,8 @@
 """`session=`: the jobs exist if and only if the user's transaction commits.
 
 If the store is in the session's database, the transaction inserts the jobs. If the store is elsewhere, the
-transaction writes them to the outbox, which relays them. memory:// gets them after the commit.
+transaction writes them to the outbox, which relays them; with no outbox, it raises. memory:// gets them after the
+commit.
 """
 
 from collections.abc import Collection, Iterator, Sequence

@@ -56,7 +56,7 @@ class Admission:
             attempt.permits = attempt.decoded[1]
         if wanted := [permit for attempt in limited for permit in attempt.permits]:
             with suppress(Exception):  # `admit` will meet the same fault, and deal with it
-                self._limiter.expect(wanted)
+                self._limiter.reserve_for_claim(wanted)
 
     async def admit(
         self, attempt: Attempt, permits: Sequence[Permit], error: BaseException | None, on_loop: bool

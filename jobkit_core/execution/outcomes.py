@@ -20,7 +20,7 @@ from jobkit_core.model.errors import Abort, InvalidJob, JobCancelled, JobTimeout
 from jobkit_core.model.failure import ErrorInfo, describe
 from jobkit_core.model.job import CANCELLED, ENQUEUED, FAILED, FINISHED, SCHEDULED, SUCCEEDED, Job, Notes, State
 from jobkit_core.model.times import SECOND, micros, seconds
-from jobkit_core.model.transitions import MANY_INTERRUPTIONS, Outcome, after_crashing_alone
+from jobkit_core.model.transitions import MANY_INTERRUPTIONS, Outcome, after_crashing_in_isolation
 from jobkit_core.serialization.json_values import lenient_json
 
 _TIME_TO_NOTICE_A_STOP = 3.0
@@ -89,7 +89,7 @@ class Decider:
                 invocation.error = invalid
                 return self.by_policy(attempt, invocation)
         elif isinstance(error, ProcessDied) and not attempt.plan.job_type.options.isolate:
-            outcome = after_crashing_alone(job, now, str(error))
+            outcome = after_crashing_in_isolation(job, now, str(error))
         else:
             outcome = after_failure(job, attempt.plan.job_type.options, error, now)
         if attempt.notes:
@@ -99,10 +99,10 @@ class Decider:
         return outcome
 
     async def _stop_explains(self, error: BaseException, on_loop: bool) -> bool:
-        """Whether a failure is put down to a stop. systemd, for one, signals a handler's subprocesses too."""
+        """While the worker stops, any error but `Abort` or `Snooze` counts as an interruption, as it may be one."""
         if isinstance(error, Abort | Snooze):
             return False
-        if _tells_of_a_stop_signal(error):  # this process may not have noticed its own signal yet
+        if _tells_of_a_stop_signal(error):  # systemd signals every process, and this one may notice last
             deadline = time.monotonic() + _TIME_TO_NOTICE_A_STOP
             while not self._is_stopping() and time.monotonic() < deadline:
                 await blocking(on_loop, time.sleep, 0.02)
@@ -112,7 +112,8 @@ class Decider:
 def note_stop(attempt: Attempt, reason: Stop, invocation: Invocation) -> None:
     """An attempt that was told to stop ends with that error, unless it never noticed and ended as it meant to."""
     raised, timeout = invocation.error, attempt.plan.job_type.options.timeout
-    if reason in (Stop.TIMEOUT, Stop.SHUTDOWN) and not attempt.saw_stop and isinstance(raised, Abort | Snooze | None):
+    ended_as_intended = raised is None or isinstance(raised, Abort | Snooze)
+    if reason in (Stop.TIMEOUT, Stop.SHUTDOWN) and ended_as_intended and not attempt.saw_stop:
         limit = f"its timeout of {timeout:g} s" if reason is Stop.TIMEOUT else "the shutdown's grace"
         invocation.note = f"It overran {limit}, and finished."
         return

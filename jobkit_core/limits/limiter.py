@@ -123,14 +123,14 @@ class Limiter(ForkAware):
         self._unreturned: list[Permit] = []
         self._requests = GroupCommit(self._request)
 
-    def expect(self, claimed: list[Permit]) -> None:
+    def reserve_for_claim(self, claimed: list[Permit]) -> None:
         """Reserves permits for a whole claim in one write, so that most of its jobs start without the store."""
         with self._editing:
             self._pool.expect(claimed)
             self._obtain(claimed, self._grant_ahead)
 
     async def acquire(self, wanted: list[Permit], on_loop: bool) -> Permit | None:
-        """Takes the permits, or returns the first whose limit is full. In both cases `admit_waiting` must follow."""
+        """Takes the permits, or returns the first whose limit is full. Call `return_and_unblock` either way."""
         for each in wanted:
             if each.window and not each.taken_at and self._is_known_full(each):
                 return each
@@ -148,7 +148,7 @@ class Limiter(ForkAware):
             if not each.window:
                 self._pool.release(each)
 
-    def admit_waiting(self, ended: Collection[Permit]) -> None:
+    def return_and_unblock(self, ended: Collection[Permit]) -> None:
         """Returns unneeded permits to the store, and unblocks the oldest jobs that there is room for."""
         self.release(ended)
         if not (ended := [each for each in ended if not (each.window and each.used)]) and not self._unreturned:
@@ -164,7 +164,7 @@ class Limiter(ForkAware):
 
     def sweep(self) -> int | None:
         """Finds room that opened as a rate's window moved or a worker crashed. Returns when to sweep next, if soon."""
-        self.admit_waiting(())
+        self.return_and_unblock(())
         now = self._store.now()
         coming = self._store.read_due(KIND, now + SECOND, 1)
         if not coming or (coming[0].due_at or 0) > now:

@@ -1,4 +1,4 @@
-"""Tells a worker that is dead from one that an outage of the store kept quiet.
+"""Tells a dead worker from one that an outage of the store kept quiet. `rescuer.py` then takes back its jobs.
 
 Silence counts only while another worker's heartbeats succeed, or the first one back after an outage would take the
 running jobs of all the others. Each witness measures it on its own monotonic clock, as the store's clock may step.

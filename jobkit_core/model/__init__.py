@@ -1,1 +1,1 @@
-"""A job as it is stored, every change of its state as a pure function, and the values that it is made of."""
+"""A job as it is stored, its changes of state as pure functions, and the values that it is made of."""

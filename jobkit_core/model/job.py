@@ -50,12 +50,12 @@ class Notes(TypedDict, total=False):
     crashes: int  # how often its worker died under it
     started: bool  # stored before a start, once it has crashed
     crashed_with: list[str] | None  # the other jobs that were running in its last crash
-    crashed_alone: bool  # it killed a process of its own
+    crashed_in_isolation: bool  # it killed a process of its own
     stalls: int  # how often its process was killed because native code held the interpreter lock
     interruptions: int  # shutdowns in a row that cut it short
     unreadable_since: int | None  # when a worker first found a field in it that it does not know
     conditions: dict[str, str] | None  # parent id to `on`, until the job is released
-    blocked: bool  # finished by its parents' fate, so a change in theirs re-arms it
+    blocked: bool  # failed or cancelled by a parent, so retrying that re-arms it. For limits, see `parked_on`
     watched: list[str] | bool  # the jobs that wait for this one, or True if they are many
     size: int  # a batch's members
     lost_member: bool  # a batch's member was deleted before it had succeeded

@@ -1,4 +1,4 @@
-"""Every change of a job's state, as a pure function. `None` means that the change does not apply."""
+"""How attempts, crashes and people change a job, as pure functions. `None` means that the change does not apply."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ from jobkit_core.model.job import (
 from jobkit_core.model.times import SECOND
 
 CRASHES_TO_FAIL = 5
-CRASHES_TO_RUN_ALONE = CRASHES_TO_FAIL - 1  # it idles a worker's other slots, so only the crash that decides needs it
+CRASHES_TO_RUN_ALONE = CRASHES_TO_FAIL - 1  # this idles the worker's other slots, so only the last try does it
 CRASHES_TO_ISOLATE = CRASHES_TO_RUN_ALONE - 1  # under a supervisor, which can give the job a process of its own
 STALLS_TO_ISOLATE = 2
 MANY_INTERRUPTIONS = 3  # in a row, after which a job is reported
@@ -85,7 +85,7 @@ def conclude(job: Job, started_at: int, outcome: Outcome) -> Job:
             state, reason = CANCELLED, cancel
         job = job.noted(**outcome.notes or Notes()).noted(cancel=None, started=False, overdue=False)
         if not outcome.interrupted:
-            job = job.noted(crashes=0, crashed_with=None, crashed_alone=False, interruptions=0)
+            job = job.noted(crashes=0, crashed_with=None, crashed_in_isolation=False, interruptions=0)
     moved = _entered(job, state, outcome.at)
     moved.unique_key = None
     moved.attempts += outcome.counts
@@ -161,10 +161,10 @@ def acquit(job: Job) -> Job | None:
     return job.noted(crashes=CRASHES_TO_RUN_ALONE - 1, crashed_with=None)
 
 
-def after_crashing_alone(job: Job, now: int, cause: str) -> Outcome:
+def after_crashing_in_isolation(job: Job, now: int, cause: str) -> Outcome:
     """For a suspect that was given a process of its own, and killed it."""
     crashes = job.read_notes().get("crashes", 0) + 1
-    notes = Notes(crashes=crashes, crashed_alone=True)
+    notes = Notes(crashes=crashes, crashed_in_isolation=True)
     if crashes >= CRASHES_TO_FAIL:
         return Outcome(FAILED, now, error=_KEEPS_CRASHING, counts=False, interrupted=True, notes=notes)
     return Outcome(ENQUEUED, now, reason=cause, counts=False, interrupted=True, notes=notes)
@@ -186,7 +186,7 @@ def needs_own_process(job: Job) -> bool:
     """Whether it is suspected of crashing or stalling the process that it shares with other jobs."""
     notes = job.read_notes()
     return (
-        notes.get("crashed_alone", False)
+        notes.get("crashed_in_isolation", False)
         or notes.get("crashes", 0) >= CRASHES_TO_ISOLATE
         or notes.get("stalls", 0) >= STALLS_TO_ISOLATE
     )

@@ -13,6 +13,8 @@ from jobkit_core.settings import Settings
 from jobkit_core.stores.contract import Store, T
 from jobkit_core.stores.retries import Fault, Retrier
 
+_REFRESH = 15 * SECOND
+
 
 class DurableStore(Store, ForkAware):
     def __init__(self, settings: Settings, description: str) -> None:
@@ -65,9 +67,6 @@ class DurableStore(Store, ForkAware):
             return work()
 
         return self._retrier.run(open_first)
-
-
-_REFRESH = 15 * SECOND
 
 
 class ServerClock:

@@ -12,6 +12,11 @@ if TYPE_CHECKING:
     from jobkit_core.kit import JobKit
     from jobkit_core.settings import Settings
 
+_PULSE = struct.Struct("d")
+_DEADLINE = struct.Struct("d32s")  # and the job's id
+_SLOTS = 10_000  # the highest concurrency
+PULSE_INTERVAL = 0.1
+
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
@@ -66,13 +71,6 @@ class Failed(NamedTuple):
 
     text: str
     exit_code: int
-
-
-_PULSE = struct.Struct("d")
-_DEADLINE = struct.Struct("d32s")  # and the job's id
-_SLOTS = 10_000  # the highest concurrency
-
-PULSE_INTERVAL = 0.1
 
 
 class Vitals:

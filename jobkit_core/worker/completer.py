@@ -70,7 +70,7 @@ class EndingWriter:
 
     def follow_up(self, work: FollowUp) -> None:
         self._observers.changed(work.observed)
-        self._limiter.admit_waiting(work.permits)
+        self._limiter.return_and_unblock(work.permits)
         self._workflows.settle(work.unsettled)
 
     def close(self) -> None:

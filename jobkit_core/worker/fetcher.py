@@ -136,5 +136,5 @@ class Fetcher:
 def _must_run_alone(attempt: Attempt) -> bool:
     """A process of its own is not enough for a job that was there when the whole machine or container went down."""
     notes = attempt.job.read_notes()
-    is_contained = attempt.plan.isolated and notes.get("crashed_alone")
+    is_contained = attempt.plan.isolated and notes.get("crashed_in_isolation")
     return notes.get("crashes", 0) >= CRASHES_TO_RUN_ALONE and not is_contained

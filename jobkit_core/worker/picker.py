@@ -13,6 +13,9 @@ from jobkit_core.stores.contract import Claim, Head, Store, may_be_full
 
 _RUSHED_CLAIM = 100
 _HEADS_HOLD_IN_A_RUSH = 0.1  # no longer than prefetched jobs wait anyway
+Take = Callable[[str, int, int], list[Job]]
+"""Claims up to so many jobs of a queue, down to a priority."""
+_MOST_SHARING = 4  # each queue costs a round trip, so with more they take turns from one claim to the next
 
 
 class Picker:
@@ -63,12 +66,6 @@ class Picker:
         if len(jobs) < max(claim.limit, _RUSHED_CLAIM):
             self._heads_hold_until = 0.0
         return jobs
-
-
-Take = Callable[[str, int, int], list[Job]]
-"""Claims up to so many jobs of a queue, down to a priority."""
-
-_MOST_SHARING = 4  # each queue costs a round trip, so with more they take turns from one claim to the next
 
 
 class QueueOrder:

@@ -11,6 +11,7 @@ from jobkit_core.stores import PAGE_BYTES
 
 _SHORTEST_WINDOW, _LONGEST_WINDOW = 0.1, 2.0
 _MOST_BATCHES = 3
+_MOST_BYTES = 2 * PAGE_BYTES  # one page is worked on while the next is on its way
 
 
 class Prefetch:
@@ -40,9 +41,6 @@ class Prefetch:
         while self._finished and self._finished[0][0] < now - self.window:
             self._recent -= self._finished.popleft()[1]
         return max(self._concurrency, min(self._recent, self._most))
-
-
-_MOST_BYTES = 2 * PAGE_BYTES  # one page is worked on while the next is on its way
 
 
 class Backlog:

@@ -1,7 +1,8 @@
 """How a batch ends.
 
 A batch is a job that never runs. It is `awaiting` while any member is unfinished. Then it has succeeded if every member
-has, and else it has failed, or is cancelled if that was asked for. Retrying a member reopens it.
+has. A member that failed, was cancelled or was deleted unfinished fails it, unless the batch itself was cancelled.
+Retrying a member reopens it.
 """
 
 from collections.abc import Callable

@@ -2,7 +2,7 @@ import pytest
 
 from jobkit_core import Access, Recurring
 from jobkit_core.dashboard import rendering
-from jobkit_core.dashboard.routes import ROUTES
+from jobkit_core.dashboard.site import ROUTES
 from tests.support.kits import Other, Task, eventually
 
 

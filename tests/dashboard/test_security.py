@@ -9,7 +9,7 @@ from fastapi import HTTPException
 from pydantic import SecretStr
 
 from jobkit_core import Access, ConfigurationError, Recurring
-from jobkit_core.dashboard.routes import ROUTES
+from jobkit_core.dashboard.site import ROUTES
 from jobkit_core.recurring.ticks import schedule_key
 from tests.dashboard.browsing import Browser
 from tests.dashboard.hosts import ORIGIN, client_of

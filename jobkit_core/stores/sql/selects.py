@@ -82,7 +82,7 @@ class Selects(ForkAware):
 
         It can get an order by state and id only from the state's index, unless `=` lets it drop the state.
         """
-        has_other_index = _is_narrowed(query) or query.parked_on or query.key or query.unsettled
+        has_other_index = is_narrowed(query) or query.parked_on or query.key or query.unsettled
         by_id = query.order is not Order.DUE and not has_other_index
         return self._dialect.orders_by_state and by_id and len(query.states) == 1 and ENQUEUED not in query.states
 
@@ -141,11 +141,11 @@ class Selects(ForkAware):
         if self._scans_one_state(query):
             constants *= 2
         yield state == constants[0] if len(constants) == 1 else state.in_(constants)
-        if tables.has_partial_indexes and ENQUEUED not in query.states and not _is_narrowed(query):
+        if tables.has_partial_indexes and ENQUEUED not in query.states and not is_narrowed(query):
             yield literal_column(NOT_ENQUEUED)  # SQLite does not work this out for itself
 
 
-def _is_narrowed(query: Query) -> bool:
+def is_narrowed(query: Query) -> bool:
     """Whether a better index than the state's serves it."""
     return bool(query.parent_id or query.batch_id or query.tenant or query.correlation_id)
 

@@ -22,7 +22,7 @@ from jobkit_core.stores.sql.generic.connections import Connections, Writer
 from jobkit_core.stores.sql.generic.dialect import Dialect, Row
 from jobkit_core.stores.sql.layout import SqlLayout, schema_sql
 from jobkit_core.stores.sql.packing import batches
-from jobkit_core.stores.sql.selects import Selects
+from jobkit_core.stores.sql.selects import Selects, is_narrowed
 from jobkit_core.stores.urls import unreadable_url
 
 _POLL_INTERVAL = 0.2
@@ -193,7 +193,7 @@ class SqlStore(DurableStore):
 
     def _selects_for(self, connection: Connection, query: Query, *, ordered_by_id: bool) -> Selects:
         """No index has enqueued jobs by id. While they are few, sorting them beats scanning past all other jobs."""
-        narrowed = query.parent_id or query.batch_id or query.tenant or query.correlation_id or query.key
+        narrowed = is_narrowed(query) or query.key
         by_id = ordered_by_id or query.before or query.after
         if query.states == (ENQUEUED,) and by_id and not narrowed and self.dialect.tables.has_partial_indexes:
             enqueued = connection.execute(*self._selects.count(Query(states=(ENQUEUED,)), _MOST_SORTED)).scalar_one()

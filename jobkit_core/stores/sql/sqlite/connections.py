@@ -34,6 +34,7 @@ _MOST_WRITES = 250  # that many small ones stay within those bytes. A file that 
 _SHORTEST_POLL, _LONGEST_POLL = 0.001, 0.05
 _POLLS_PER_WAIT = 25
 _SHARED_LOCK_BYTES = (2**30 + 2, 510)  # where SQLite's file format puts the readers' lock, and its length
+_FOR_THE_WRITER = "temp_store = MEMORY"  # its temporary data is never more than one batch
 _SETTINGS = (
     "synchronous = FULL",
     "fullfsync = ON",  # on macOS a plain sync stops at the disk's cache
@@ -151,7 +152,7 @@ class SqliteConnections(Connections, ForkAware):
         if not self._writing.acquire(blocking=False):
             return None
         try:
-            self._writer = self._writer or self._connect_writer()
+            self._writer = self._writer or self._connect(_FOR_THE_WRITER)
             return int(self._writer.execute("PRAGMA data_version").fetchall()[0][0])
         except sqlite3.OperationalError:
             return None
@@ -207,15 +208,11 @@ class SqliteConnections(Connections, ForkAware):
         if not (self._writing.acquire(False) or self._writing.acquire(timeout=self.retrier.remaining)):
             raise sqlite3.OperationalError("database is locked")
         try:
-            writer = self._writer = self._writer or self._connect_writer()
+            writer = self._writer = self._writer or self._connect(_FOR_THE_WRITER)
         except BaseException:
             self._writing.release()
             raise
         return writer
-
-    def _connect_writer(self) -> sqlite3.Connection:
-        # Its temporary data is never more than one batch, and would otherwise go through a file.
-        return self._connect("temp_store = MEMORY")
 
     def _connect(self, *settings: str) -> sqlite3.Connection:
         if self._unclosable:

@@ -84,6 +84,7 @@ class Runtime(ForkAware):
         self.workflows = Workflows(store, self.updater)
         self.limiter = Limiter(store, self.updater, self.wakeups)
         self.workers = WorkerRegistry(store)
+        self._build_writer = partial(EndingWriter, store, self.workflows, self.limiter, self.observers, self.wakeups)
         self.plans = Plans(self.registry, self.host)
 
         in_app = outbox_store(self.settings, self.folder) if self.settings.outbox_url else None
@@ -259,9 +260,6 @@ class Runtime(ForkAware):
         )
         lease, picker = Lease(self.settings, self.store, self.updater, profile), Picker(self.store, own.queues)
         return lease, Claimer(self.store, self.updater, self.workers, self.plans, lease, picker, isolation)
-
-    def _build_writer(self) -> EndingWriter:
-        return EndingWriter(self.store, self.workflows, self.limiter, self.observers, self.wakeups)
 
     def _relayed(self, jobs: list[Job]) -> None:
         self.wakeups.stored(jobs)

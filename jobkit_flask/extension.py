@@ -12,8 +12,8 @@ from werkzeug.exceptions import NotFound
 
 import jobkit_core
 from jobkit_core.api.info import JSON_RESPONSE
+from jobkit_core.cli import JobKitGroup
 from jobkit_core.cli.apps import kit_of
-from jobkit_core.cli.group import JobKitGroup
 from jobkit_core.cli.target import Target, store_options
 from jobkit_core.dashboard.site import Site
 from jobkit_core.hosted import HostedKit, no_kit, text_of_404

@@ -104,9 +104,7 @@ def _refuse_cycles(drafts: list[Draft]) -> None:
     try:
         graph.prepare()
     except CycleError:
-        raise InvalidJob(
-            "A member waits for its own batch, so neither could finish. Use then() to follow it."
-        ) from None
+        raise InvalidJob("A member waits for its own batch, so neither can finish. Use then() to follow it.") from None
 
 
 def _without_keys(options: Mapping[str, Any]) -> dict[str, Any]:

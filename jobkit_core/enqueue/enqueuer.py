@@ -78,9 +78,7 @@ class Enqueuer:
 
 def check_count(jobs: int, what: str) -> None:
     if jobs > MAX_JOBS_AT_ONCE:
-        raise InvalidJob(
-            f"{what} takes at most {MAX_JOBS_AT_ONCE:,} jobs, as they are stored in one write. Split them."
-        )
+        raise InvalidJob(f"{what} takes at most {MAX_JOBS_AT_ONCE:,} jobs, as one write stores them all. Split them.")
 
 
 def refuse_options(options: Mapping[str, Any], refused: Iterable[str], verb: str, advice: str) -> None:

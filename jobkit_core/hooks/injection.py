@@ -92,14 +92,13 @@ class _ByActivator(Activation):
                 self.needs_loop = True
                 raise NeedsLoop
         async with AsyncExitStack() as stack:
-            await body(
-                [
-                    await stack.enter_async_context(scope)
-                    if on_loop and isinstance(scope, AbstractAsyncContextManager)
-                    else stack.enter_context(scope)  # type: ignore[arg-type]
-                    for scope in scopes
-                ]
-            )
+            built = [
+                await stack.enter_async_context(scope)
+                if on_loop and isinstance(scope, AbstractAsyncContextManager)
+                else stack.enter_context(scope)  # type: ignore[arg-type]
+                for scope in scopes
+            ]
+            await body(built)
 
 
 def constructor_parameters(cls: type, *, resolved: bool = False) -> list[inspect.Parameter]:

@@ -28,9 +28,7 @@ class Clock:
         self._runtime = kit.runtime
         self._store = store = self._runtime.store
         if not isinstance(store, MemoryStore):
-            raise ConfigurationError(
-                f'A Clock needs a kit with url="memory://", and this one uses {store.description}.'
-            )
+            raise ConfigurationError(f'A Clock needs a kit with url="memory://", and this uses {store.description}.')
         self._now = store.now() if start is None else from_datetime(start, "start", ConfigurationError)
         store.now = lambda: self._now  # type: ignore[method-assign]
         self._scheduler = self._runtime.build_maintenance()[0]

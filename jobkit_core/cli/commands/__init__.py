@@ -1,1 +1,1 @@
-"""The commands of `jobkit`, which `cli.group` lists."""
+"""The commands of `jobkit`, which `cli/__init__.py` lists."""

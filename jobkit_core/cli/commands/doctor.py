@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from operator import methodcaller
 from pathlib import Path
 from typing import Literal
 
@@ -156,10 +157,11 @@ def _find_alembic(folder: Path, namespace: str) -> tuple[Path | None, bool]:
     It reads the source, since running env.py would run migrations.
     """
     files = [path for path in _source_files(folder) if path.is_file() and os.access(path, os.R_OK)]
-    scripts = [path for path in files if path.name == "env.py" and _USES_ALEMBIC.search(_text(path))]
+    read = methodcaller("read_text", "utf-8", "replace")
+    scripts = [path for path in files if path.name == "env.py" and _USES_ALEMBIC.search(read(path))]
     if not scripts:
         return None, False
-    is_filtered = any(_has_filter(_text(path), namespace if path in scripts else None) for path in files)
+    is_filtered = any(_has_filter(read(path), namespace if path in scripts else None) for path in files)
     return scripts[0].relative_to(folder), is_filtered
 
 
@@ -174,7 +176,3 @@ def _has_filter(source: str, namespace: str | None) -> bool:
     """An env.py may also have a filter of its own, which then names the tables' prefix."""
     knows_tables = _IMPORTS_FILTER.search(source) or (namespace and re.search(f"[\"']{namespace}[_\"']", source))
     return bool(knows_tables and _PASSES_FILTER.search(source))
-
-
-def _text(path: Path) -> str:
-    return path.read_text("utf-8", "replace")

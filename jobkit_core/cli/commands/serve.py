@@ -35,9 +35,7 @@ def _serve(what: str, app: WSGIApplication, host: str, port: int) -> None:
     try:
         server = make_server(host, port, app, _Server, _QuietHandler)
     except OSError as error:
-        raise click.ClickException(
-            f"Cannot listen on {host}:{port}: {error.strerror}. Choose another --port."
-        ) from None
+        raise click.ClickException(f"Cannot listen on {host}:{port}: {error.strerror}. Try another --port.") from None
     # `shutdown` waits for the loop, which runs on the very thread that gets the signal.
     with server, on_stop_signals(lambda: threading.Thread(target=server.shutdown).start()):
         url = f"http://{host}:{server.server_port}/"

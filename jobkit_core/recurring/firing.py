@@ -121,8 +121,10 @@ class Firing:
         """The last job of each schedule whose runs may not overlap, by the schedule's key."""
         wanted = {schedule.key: schedule.previous_ids() for schedule in schedules if not schedule.overlap}
         found = self._store.pages_by_id([job_id for each in wanted.values() for job_id in each])
+        names = {schedule.name for schedule in schedules}.union(self._registry.by_name)
+        known = (job for page in found for job in page if job.name in names)  # one of a removed type may never end
         # Only an unfinished job may be written back, so the others need not be kept whole.
-        jobs = {job.id: job.without_contents() if job.state in FINISHED else job for page in found for job in page}
+        jobs = {job.id: job.without_contents() if job.state in FINISHED else job for job in known}
         return {key: jobs[job_id] for key, each in wanted.items() for job_id in reversed(each) if job_id in jobs}
 
     def _retry_now(self, previous: list[Job]) -> None:

@@ -69,12 +69,11 @@ class IsolatedProcesses:
             if process and not is_healthy:  # nothing of this attempt may run beside the next
                 process.kill()
                 process.has_ended(timeout=10)
-        if is_healthy:
-            with self._lock:
-                if memory > (self._options.max_memory or math.inf):
-                    self._dismiss(process)
-                else:
-                    self._idle.append((process, time.monotonic()))
+        with self._lock:
+            if is_healthy and memory > (self._options.max_memory or math.inf):
+                self._dismiss(process)
+            elif is_healthy:
+                self._idle.append((process, time.monotonic()))
         return outcome
 
     def end_idle(self, longest: float = _IDLE_LIFE) -> None:

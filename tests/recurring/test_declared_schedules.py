@@ -137,3 +137,11 @@ def test_a_schedule_that_moves_into_the_code_keeps_its_pause(make_kit):
     assert [(each.declared, each.paused, each.cron) for each in kit.jobs.list_recurring()] == [
         (True, True, "0 3 * * *")
     ]
+
+
+@on_durable_stores
+def test_a_waiting_job_of_a_type_that_is_gone_does_not_hold_up_its_schedule(make_kit):
+    app_with(make_kit, Other()).jobs.trigger_recurring("cleanup")
+    upgraded = app_with(make_kit, Task())
+    with upgraded.worker():
+        eventually(lambda: upgraded.jobs.count(name="Task", state="succeeded"), timeout=20)

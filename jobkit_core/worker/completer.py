@@ -154,7 +154,7 @@ class Completer:
             attempt = self._ended.get(timeout=timeout)
             while attempt:
                 attempts.append(attempt)
-                if isinstance(ending := attempt.ending, Outcome) and ending.result:
+                if type(ending := attempt.ending) is Outcome and ending.result:
                     characters += len(ending.result)
                 if len(attempts) == self._longest_batch or characters >= PAGE_BYTES:
                     break

@@ -88,7 +88,7 @@ class SlotPool:
         """Ends the slot's attempt, and returns its next one."""
         self.end(ended, ending)
         if (
-            isinstance(ending, Outcome)
+            type(ending) is Outcome
             and (ending.result or ending.error or ending.logs or ended.job.notes)
             and self.backlog.add_outcome(ended, ending)
         ):

@@ -13,7 +13,7 @@ from sqlalchemy.exc import ArgumentError
 
 from jobkit_core.model.job import ENQUEUED, PROCESSING, Job, all_values
 from jobkit_core.settings import Settings
-from jobkit_core.stores.contract import Claim, Entry, Head, Joined, Store, claim_order, in_pages
+from jobkit_core.stores.contract import Claim, Entry, Head, Joined, Store, in_pages
 from jobkit_core.stores.durable import DurableStore
 from jobkit_core.stores.formats import prepare
 from jobkit_core.stores.query import Order, Query
@@ -68,8 +68,8 @@ class SqlStore(DurableStore):
         for job in jobs:
             job.state, job.queue = PROCESSING, claim.queue
             job.started_at, job.owner, job.token = claim.now, claim.owner, claim.token
-        jobs.sort(key=claim_order)
-        return jobs
+        jobs.sort(key=attrgetter("run_at", "id"))  # as `claim_order`, without a Python call for each job
+        return sorted(jobs, key=attrgetter("priority"), reverse=True)
 
     def update(self, jobs: Sequence[Job]) -> set[str]:
         return self.dialect.update(jobs)

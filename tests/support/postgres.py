@@ -49,7 +49,15 @@ class PostgresServer:
         self._run("pg_ctl", "-D", "data", "-l", "log", "-w", "start")
 
     def stop(self, mode="immediate"):
-        self._run("pg_ctl", "-D", "data", "-m", mode, "-w", "stop")
+        if mode != "immediate":
+            # An orderly shutdown can wait a minute for a client that is frozen.
+            with suppress(RuntimeError):
+                self._run("pg_ctl", "-D", "data", "-m", mode, "-t", "5", "-w", "stop")
+        try:
+            self._run("pg_ctl", "-D", "data", "-m", "immediate", "-w", "stop")
+        except RuntimeError:
+            if (self._folder / "data" / "postmaster.pid").exists():
+                raise
 
     def kill(self):
         """Each of its processes leads a group of its own, so they are found by their parent."""

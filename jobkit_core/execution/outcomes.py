@@ -31,6 +31,8 @@ _MOST_CAUSES = 10
 class ProcessDied(Exception):
     """The process of an isolated attempt ended before the attempt had."""
 
+    returncode: int | None = None
+
 
 @dataclass(slots=True)
 class Invocation:
@@ -157,13 +159,11 @@ def _snoozed(job: Job, snooze: Snooze, now: int) -> Outcome:
 
 
 def _tells_of_a_stop_signal(error: BaseException | None) -> bool:
-    """Whether the error, or one behind it, says that SIGTERM or SIGINT ended a subprocess."""
+    """Whether the error, or one behind it, says that SIGTERM or SIGINT ended a subprocess or an isolated process."""
     for _ in range(_MOST_CAUSES):
-        if isinstance(error, CalledProcessError):
+        if isinstance(error, CalledProcessError | ProcessDied):
             return error.returncode in _STOPPED_EXIT_CODES
-        if error is None:
-            break
-        error = error.__cause__ or error.__context__
+        error = None if error is None else error.__cause__ or error.__context__
     return False
 
 

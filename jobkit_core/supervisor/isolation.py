@@ -136,7 +136,9 @@ def _receive(process: OwnedProcess, attempt: Attempt, kill_at: float | None) -> 
                 raise EOFError
     except (EOFError, OSError):
         process.has_ended(timeout=_TIME_TO_EXIT)
-        raise ProcessDied(f"The job's process {process.cause_of_death}.") from None
+        died = ProcessDied(f"The job's process {process.cause_of_death}.")
+        died.returncode = process.keeper.exitcode
+        raise died from None
     if isinstance(message, Failed):
         raise ProcessDied(f"The job's process could not work: {message.text}")
     return message

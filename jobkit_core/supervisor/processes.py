@@ -29,10 +29,10 @@ class OwnedProcess:
     def __init__(self, target: Callable[..., None], *arguments: object) -> None:
         context = multiprocessing.get_context("spawn")
         self.pipe, far_end = context.Pipe()
-        self._keeper = context.Process(target=_run_kept, args=(target, far_end, *arguments), name="jobkit-worker")
-        self._keeper.start()
+        self.keeper = context.Process(target=_run_kept, args=(target, far_end, *arguments), name="jobkit-worker")
+        self.keeper.start()
         far_end.close()
-        self.keeper_pid = self._keeper.pid or 0
+        self.keeper_pid = self.keeper.pid or 0
 
     def tell(self, message: object) -> None:
         with suppress(OSError):  # it has just ended
@@ -41,8 +41,8 @@ class OwnedProcess:
     def has_ended(self, timeout: float = 0) -> bool:
         """Whether it and its descendants are gone."""
         if timeout:
-            self._keeper.join(timeout)
-        if self._keeper.is_alive():
+            self.keeper.join(timeout)
+        if self.keeper.is_alive():
             return False
         if sys.platform != "win32":
             with suppress(OSError):  # something is left only if the keeper itself was killed
@@ -50,17 +50,17 @@ class OwnedProcess:
         return True
 
     def kill(self) -> None:
-        if not self._keeper.is_alive():
+        if not self.keeper.is_alive():
             return
         if sys.platform == "win32":
             signal_descendants(self.keeper_pid, psutil.Process.kill)
-            self._keeper.kill()
+            self.keeper.kill()
         else:
             os.kill(self.keeper_pid, signal.SIGUSR1)
 
     @property
     def cause_of_death(self) -> str:
-        code = self._keeper.exitcode or 0
+        code = self.keeper.exitcode or 0
         number = -code if code < 0 else code - _KILLED_BY
         if number in signal.valid_signals():
             return f"was ended by signal {number} ({signal.strsignal(number)})"

@@ -37,7 +37,7 @@ class WorkerProcess:
         self._isolated = IsolatedProcesses(options)
         # Not a SimpleQueue: on Python 3.11, a signal near the end of its timeout can make `get` wait for ever.
         self._rescues: Queue[Rescue] = Queue()
-        self._was_told_to_stop = self._must_hurry = False
+        self._was_told_to_stop = self._must_hurry = self._is_orphan = False
 
     def run(self, vitals: Vitals, rescues: list[Rescue], pause: float, banner: bool) -> None:
         for rescue in rescues:
@@ -72,7 +72,7 @@ class WorkerProcess:
         finally:
             worker.begin_stop()
             worker.finish_stop(hurry=lambda: self._must_hurry or len(worker.lease.stuck) >= worker.slots.busy > 0)
-            if not self._is_stopping():
+            if not self._is_orphan:
                 worker.keep_jobs_at_exit()
             elif worker.slots.busy:
                 atexit.register(suspend_descendants)  # it runs before those jobs are handed back
@@ -137,7 +137,7 @@ class WorkerProcess:
                         self._was_told_to_stop, self._must_hurry = True, self._must_hurry or hurry
                     case Rescue() as rescue:
                         self._rescues.put(rescue)
-        self._was_told_to_stop = self._must_hurry = True
+        self._was_told_to_stop = self._must_hurry = self._is_orphan = True
 
     def _banner(self) -> str:
         runtime, settings, processes = self._runtime, self._settings, self._options.processes

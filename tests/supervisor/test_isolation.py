@@ -1,3 +1,4 @@
+import time
 from pathlib import Path
 
 import pytest
@@ -98,3 +99,24 @@ def test_other_workers_leave_it_in_its_queue_and_drain_runs_it_in_place(make_kit
 def test_a_bad_value_is_refused(url):
     with pytest.raises(ConfigurationError, match="isolate must be True or False"):
         job(isolate="process")
+
+
+@on_sqlite
+def test_a_stop_signal_that_reaches_the_isolated_process_first_uses_no_retry(start_worker, client):
+    job_id = client.enqueue(Alone("terminate"))
+    supervisor = start_worker(app=APP)
+    eventually(lambda: pids("started") and is_gone(pids("started")[0]))
+    time.sleep(0.3)  # the worker sees the death first, and gives no sign of that
+    supervisor.terminate()
+    supervisor.finish()
+    assert (client.get(job_id).state, client.get(job_id).attempts) == ("enqueued", 0)
+
+
+@on_sqlite
+def test_at_a_stop_a_thread_that_runs_on_loses_its_job_only_once_its_process_has_ended(start_worker, client):
+    job_id = client.enqueue(Held())
+    supervisor = start_worker(app=APP, shutdown_timeout=0.1)
+    eventually(lambda: pids("started"))
+    supervisor.terminate()
+    assert f"[{supervisor.pid}] WARNING jobkit: Rescued 1 jobs" in supervisor.finish()
+    assert (client.get(job_id).state, client.get(job_id).attempts) == ("enqueued", 0)

@@ -60,10 +60,8 @@ def _on_ids(admin: Admin, verb: _Verb, given: Sequence[str], dry_run: bool) -> N
 
 def _on_matches(admin: Admin, verb: _Verb, query: Query, dry_run: bool, yes: bool) -> None:
     counted_at, total, confirmed = admin.now(), admin.count(query), None
-    if dry_run:
-        return _report(verb, total, None)
-    if not total:  # nothing was asked, so a job that comes to match now must not change
-        return _report(verb, 0, 0)
+    if dry_run or not total:  # with no match nothing is asked, so a job that comes to match now must not change
+        return _report(verb, total, None if dry_run else 0)
     if not yes and sys.stdin.isatty():
         click.confirm(f"{verb.action.capitalize()} {counted(total, 'job')}?", abort=True, err=True)
         confirmed = Confirmed(total, counted_at)

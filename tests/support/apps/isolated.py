@@ -2,6 +2,7 @@ import asyncio
 import ctypes
 import logging
 import os
+import signal
 import time
 from dataclasses import dataclass
 
@@ -40,6 +41,9 @@ def act(job, ctx):
     note("started", job.action)
     if job.action == "exit":
         os._exit(3)
+    if job.action == "terminate":
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGTERM)
     if job.action == "raise":
         raise LookupError("no such page")
     if job.action == "hang":

@@ -92,7 +92,10 @@ def pool(job, ctx):
     child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(3600,))
     child.start()
     child.terminate()
-    child.join(20)
+    # Another thread's `start` may reap this child, and `join` then returns before the exit code is known.
+    deadline = time.monotonic() + 20
+    while child.exitcode is None and time.monotonic() < deadline:
+        child.join(0.05)
     child.kill()
     return total, child.exitcode
 

@@ -11,7 +11,7 @@ from flask import Flask, current_app, has_app_context
 
 from jobkit_core.concurrency.threads import running_loop
 from jobkit_core.hooks.injection import Activation, Activator, Body, Host, constructor_parameters
-from jobkit_flask.injection import get_services, registry_of, services_for
+from jobkit_flask.services import get_services, registry_of, services_for
 
 
 class FlaskHost(Host):

@@ -19,8 +19,7 @@ from jobkit_core.hosted import HostedKit, no_kit, text_of_404
 from jobkit_core.model import errors
 from jobkit_core.servers import before_exit
 from jobkit_core.stores import Store
-from jobkit_flask.activation import FlaskHost
-from jobkit_flask.injection import EXTENSION, refuse_late_config, registry_of
+from jobkit_flask.apps import EXTENSION, refuse_late_config
 from jobkit_flask.servers import refuse_uwsgi_without_threads, run_with_server
 
 
@@ -36,6 +35,10 @@ class JobKit(HostedKit[Flask]):
 
         `options` are settings, and `recurring`, for this app alone. Raises `ConfigurationError`.
         """
+        with errors.needing_extra("flask", "svcs"):  # imported here, as svcs is slow to load
+            from jobkit_flask.activation import FlaskHost
+            from jobkit_flask.services import registry_of
+
         host = FlaskHost(app, self._activator)
         app.extensions[EXTENSION] = self._adopt(app, host, app.config, Path(app.instance_path), options)
         runtime = app.extensions[EXTENSION].runtime

@@ -1,4 +1,4 @@
-"""How long a new process takes to import JobKit."""
+"""How long a new process takes to import JobKit, and to set it up."""
 
 import statistics
 import subprocess
@@ -8,6 +8,14 @@ from functools import partial
 from benchmarks.contestants.harness import milliseconds_of
 from benchmarks.tables import cell, table
 
+# `JobKit(app)` loads svcs and the store's libraries, which the import leaves out.
+WITH_A_TASK = """
+from flask import Flask
+from jobkit_flask import JobKit
+
+@JobKit(Flask("app")).task
+def greet(name: str): ...
+"""
 STARTS = {
     "`jobkit --help`": ["-m", "jobkit_core", "--help"],
     **{
@@ -20,6 +28,7 @@ STARTS = {
             "from jobkit_fastapi import JobKit",
         ]
     },
+    "a Flask app with `JobKit(app)` on SQLite, and one task": ["-c", WITH_A_TASK],
 }
 OVER_FLASK = "JobKit, on top of Flask"
 

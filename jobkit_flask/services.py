@@ -57,9 +57,10 @@ def services_for(owner: Any, parameters: Iterable[inspect.Parameter], registry: 
 
 def get_services(kinds: dict[str, Any]) -> dict[str, Any]:
     """Turns the result of `services_for` into arguments, from the current app context's container."""
-    return {
-        name: svcs.flask.svcs_from() if kind is svcs.Container else svcs.flask.get(kind) for name, kind in kinds.items()
-    }
+    if not kinds:
+        return {}
+    container = svcs.flask.svcs_from()
+    return {name: container if kind is svcs.Container else container.get(kind) for name, kind in kinds.items()}
 
 
 def _fix(owner: object, wanted: object) -> str:

@@ -6,9 +6,10 @@ import redis
 from redis.cluster import ClusterNode, RedisCluster
 from redis.exceptions import RedisClusterException
 
+from jobkit_core.stores.redis.sentinels import wait_for_each
 from jobkit_core.stores.redis.urls import Address, RedisUrl
 
-_LONGEST_NODE_WAIT = 1.0
+_NODES_TO_ASK = 3  # within the timeout. How many the cluster has is not known before one answers
 _NOT_FOR_CLIENT = ("host", "port", "db", "retry", "connection_class")
 
 
@@ -17,7 +18,7 @@ class Cluster:
 
     def __init__(self, key: str, timeout: float) -> None:
         self._key = key
-        self._wait = min(timeout / 4, _LONGEST_NODE_WAIT)  # a silent node must leave time for the others
+        self._wait = wait_for_each(_NODES_TO_ASK, timeout)
         self._nodes: list[Address] = []
         self._primary: Address | None = None
 

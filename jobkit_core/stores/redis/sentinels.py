@@ -20,6 +20,11 @@ _LONGEST_IDLE = 30.0  # after that, a NAT may have dropped the connections to th
 _SKIP_FACTOR = 10  # a sentinel that fails is skipped for this many times as long as it took to fail
 
 
+def wait_for_each(servers: int, timeout: float) -> float:
+    """Seconds to wait for each server that may name the primary. A silent one must leave time for the others."""
+    return min(timeout / (servers + 1), _LONGEST_WAIT)
+
+
 class _Login(redis.CredentialProvider):
     """redis-py asks it for each new connection, so a sentinel's password may rotate too."""
 
@@ -34,7 +39,7 @@ class Sentinels(ForkAware):
     """While no sentinel answers, the primary is the last that one named."""
 
     def __init__(self, url: RedisUrl, current_url: Callable[[], RedisUrl], timeout: float) -> None:
-        wait = min(timeout / (len(url.sentinels) + 1), _LONGEST_WAIT)  # a silent one must leave time for the others
+        wait = wait_for_each(len(url.sentinels), timeout)
         options = {name: value for name, value in url.options.items() if name.startswith(("ssl", "protocol"))}
         options |= {"ssl": url.uses_tls, "retry": url.options["retry"], "credential_provider": _Login(current_url)}
         options |= {"socket_timeout": wait, "socket_connect_timeout": wait}

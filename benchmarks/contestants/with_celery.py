@@ -1,31 +1,15 @@
 """Celery: the solo pool, late acknowledgements, a large prefetch, and no results, gossip or heartbeats."""
 
-import uvloop
 from celery import Celery
-from redis import Redis
 
-from benchmarks.contestants.contestant import Contestant
+from benchmarks.contestants.celery_style import CeleryStyle
 
 
-class Queue(Contestant):
-    new_loop = staticmethod(uvloop.new_event_loop)
-
-    def declare(self, ran):
-        self.app = Celery(broker=self.url)
-        self.app.conf.update(task_acks_late=True, task_ignore_result=True, worker_prefetch_multiplier=1000)
-
-        @self.app.task(name="noop")
-        def noop(number, text):
-            ran(number)
-
-        self.noop = noop
-
-    def connect(self, stack):
-        self.declare(ran=None)
-        self.redis = stack.enter_context(Redis.from_url(self.url))
-
-    def enqueue(self, number, text):
-        self.noop.delay(number, text)
+class Queue(CeleryStyle):
+    def new_app(self):
+        app = Celery(broker=self.url)
+        app.conf.update(task_acks_late=True, task_ignore_result=True, worker_prefetch_multiplier=1000)
+        return app
 
     def work(self, ran):
         self.declare(ran)

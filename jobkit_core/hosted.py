@@ -4,14 +4,16 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from jobkit_core.hooks.injection import Host
 from jobkit_core.hooks.observers import signalling_store
 from jobkit_core.kit import JobKit
 from jobkit_core.model.errors import ConfigurationError, InvalidJob
-from jobkit_core.runtime import Runtime
 from jobkit_core.stores import Store
+
+if TYPE_CHECKING:
+    from jobkit_core.runtime import Runtime
 
 App = TypeVar("App")
 
@@ -48,7 +50,7 @@ class HostedKit(JobKit, ABC, Generic[App]):
         return self._only(kit.runtime)
 
     @property
-    def runtime(self) -> Runtime:
+    def runtime(self) -> "Runtime":
         """Not public: the wiring for the app that is sending a signal, or else for the current one."""
         if len(self._runtimes) == 1:
             return self._runtimes[0]
@@ -87,7 +89,7 @@ class HostedKit(JobKit, ABC, Generic[App]):
             )
         return self._only(self._attach(host, config, folder, **options))
 
-    def _only(self, runtime: Runtime) -> Self:
+    def _only(self, runtime: "Runtime") -> Self:
         view = copy.copy(self)
         view._runtimes = [runtime]
         return view

@@ -4,7 +4,7 @@ import asyncio
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, ParamSpec, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, Unpack, overload
 
 from jobkit_core.api.filters import FilterSpec
 from jobkit_core.api.managers import AsyncJobManager, JobManager
@@ -18,11 +18,13 @@ from jobkit_core.logs import log
 from jobkit_core.model.errors import ConfigurationError, InvalidSchedule
 from jobkit_core.model.times import Duration, positive_seconds
 from jobkit_core.registry import HandlerClass, HandlerSource, JobType, Registry, handlers_in
-from jobkit_core.runtime import Queues, Runtime
 from jobkit_core.serialization.codec import Serializer
 from jobkit_core.settings import load_settings
-from jobkit_core.worker.health import Health
-from jobkit_core.worker.worker import Worker
+
+if TYPE_CHECKING:
+    from jobkit_core.runtime import Queues, Runtime
+    from jobkit_core.worker.health import Health
+    from jobkit_core.worker.worker import Worker
 
 HandlerT = TypeVar("HandlerT", bound=HandlerClass)
 T = TypeVar("T")
@@ -122,7 +124,7 @@ class JobKit:
         """The async manager. Raises as `jobs` does."""
         return self.runtime.async_jobs
 
-    def worker(self, name: str | None = None, queues: Queues = None, concurrency: int | None = None) -> Worker:
+    def worker(self, name: str | None = None, queues: "Queues" = None, concurrency: int | None = None) -> "Worker":
         """A worker to use as a context manager, or to `run()`.
 
         What is left out comes from the settings. Raises `ConfigurationError` for a bad value.
@@ -141,11 +143,11 @@ class JobKit:
         """As `drain`, with async handlers on the caller's event loop."""
         return await self.runtime.async_drain(scheduled, raise_errors)
 
-    def health(self, timeout: Duration = 2) -> Health:
+    def health(self, timeout: Duration = 2) -> "Health":
         """For liveness and readiness probes. It waits at most `timeout` seconds for the store, and reports errors."""
         return self.runtime.probe.check(positive_seconds(timeout, "timeout", ConfigurationError))
 
-    async def async_health(self, timeout: Duration = 2) -> Health:
+    async def async_health(self, timeout: Duration = 2) -> "Health":
         """As `health`, without blocking the event loop. `timeout` is in seconds."""
         return await asyncio.to_thread(self.health, timeout)
 
@@ -161,14 +163,16 @@ class JobKit:
         return not self._runtimes
 
     @property
-    def runtime(self) -> Runtime:
+    def runtime(self) -> "Runtime":
         """Not public: the wiring for the current app, which the command line and the dashboard use."""
         return self._runtimes[0]
 
     def _attach(
         self, host: Host, config: Mapping[str, Any], folder: Path, recurring: Iterable[Recurring] = (), **settings: Any
-    ) -> Runtime:
+    ) -> "Runtime":
         """`recurring` and `settings` are this app's own."""
+        from jobkit_core.runtime import Runtime  # it imports most of JobKit, which a kit with no app does not need
+
         declared = _distinct([*self._recurring, *_listed(recurring, "recurring")])
         # None means "not given", except for a retention setting, where it means "keep for ever".
         own = {name: value for name, value in settings.items() if value is not None or name.startswith("keep_")}

@@ -2,7 +2,7 @@
 
 from flask import Flask
 
-from jobkit_core import ConfigurationError
+from jobkit_core.model.errors import ConfigurationError
 from jobkit_core.settings import PREFIX
 
 EXTENSION = "jobkit"

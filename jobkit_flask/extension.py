@@ -10,12 +10,12 @@ from flask import Blueprint, Flask, current_app, has_app_context, jsonify, reque
 from flask.cli import ScriptInfo
 from werkzeug.exceptions import NotFound
 
-import jobkit_core
 from jobkit_core.api.info import JSON_RESPONSE
 from jobkit_core.cli import JobKitGroup
 from jobkit_core.cli.apps import kit_of
 from jobkit_core.cli.target import Target, store_options
 from jobkit_core.hosted import HostedKit, no_kit, text_of_404
+from jobkit_core.kit import JobKit as CoreKit
 from jobkit_core.model import errors
 from jobkit_core.servers import before_exit
 from jobkit_core.stores import Store
@@ -74,7 +74,7 @@ class JobKit(HostedKit[Flask]):
         return blueprint_for(Site(lambda: self.runtime, authorize, title), authorize)
 
     @staticmethod
-    def _kit_in(app: Flask) -> jobkit_core.JobKit | None:
+    def _kit_in(app: Flask) -> CoreKit | None:
         return app.extensions.get(EXTENSION)
 
     def _current_store(self) -> Store | None:
@@ -93,7 +93,7 @@ class _KitOfApp:
 
     script: ScriptInfo
 
-    def __call__(self) -> jobkit_core.JobKit:
+    def __call__(self) -> CoreKit:
         if kit := kit_of(self.script.load_app()):
             return kit
         raise click.UsageError(str(no_kit()))

@@ -8,7 +8,7 @@ from typing import Any, TypeVar, cast
 from flask import current_app
 from werkzeug.local import LocalProxy
 
-from jobkit_core import JobManager
+from jobkit_core.api.managers import JobManager
 from jobkit_core.model.signatures import is_unresolved, signature
 
 T = TypeVar("T")

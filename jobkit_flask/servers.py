@@ -21,9 +21,9 @@ from flask import Flask
 from flask.cli import run_command
 from werkzeug.serving import is_running_from_reloader
 
-from jobkit_core import ConfigurationError, JobKitError
 from jobkit_core.concurrency.threads import start_thread
 from jobkit_core.logs import log
+from jobkit_core.model.errors import ConfigurationError, JobKitError
 
 Action = Callable[..., None]
 

@@ -17,7 +17,8 @@ def test_a_missing_extra_is_named(spawn, use, package, extra):
     assert f"jobkit-core[{extra}]" in spawn("-c", program).finish(1).splitlines()[-1]
 
 
-def test_importing_the_flask_adapter_loads_no_slow_library(spawn):
+def test_importing_the_flask_adapter_loads_nothing_that_only_a_running_kit_needs(spawn):
     loaded = spawn("-c", "import sys, jobkit_flask; print(*sys.modules)").finish().split()
     assert "jobkit_flask.extension" in loaded
-    assert not {"svcs", "fastapi", "sqlalchemy", "wtforms", "rich", "psutil", "watchfiles"}.intersection(loaded)
+    slow = {"svcs", "fastapi", "sqlalchemy", "wtforms", "rich", "psutil", "watchfiles", "jobkit_core.worker"}
+    assert not slow.intersection(loaded)

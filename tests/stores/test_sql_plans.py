@@ -57,6 +57,13 @@ def fill(store, job, numbers):
     store.append([JournalItem(job.id, str(number), "{}") for number in numbers])
 
 
+def reported(store, postgres, database, statement):
+    store.close()  # a server process reports its counts when it ends
+    connected = f"SELECT count(*) FROM pg_stat_activity WHERE datname = '{database}' AND application_name = 'jobkit'"
+    eventually(lambda: not int(postgres.execute(connected)))
+    return int(postgres.execute(statement, database))
+
+
 @only_on("postgres")
 @pytest.mark.parametrize("analyzed", [False, True])
 def test_postgres_keeps_to_its_indexes_with_plans_that_were_made_for_small_tables(make_kit, url, postgres, analyzed):
@@ -69,11 +76,20 @@ def test_postgres_keeps_to_its_indexes_with_plans_that_were_made_for_small_table
     look_up_everything(store, job)
     fill(store, job, range(3, MANY))
     look_up_everything(store, job)
-    store.close()  # a server process reports its counts when it ends
-    connected = f"SELECT count(*) FROM pg_stat_activity WHERE datname = '{database}' AND application_name = 'jobkit'"
-    eventually(lambda: not int(postgres.execute(connected)))
     read = "SELECT sum(seq_tup_read) + sum(idx_tup_fetch) FROM pg_stat_user_tables"
-    assert 0 < int(postgres.execute(read, database)) < MANY / 4
+    assert 0 < reported(store, postgres, database, read) < MANY / 4
+
+
+@only_on("postgres")
+def test_postgres_stops_counting_at_the_cap_while_it_has_no_statistics(make_kit, url, postgres):
+    store, database = make_kit().runtime.store, url.rpartition("/")[2]
+    store.insert([job := sample_job(state="succeeded")])
+    postgres.execute("ALTER TABLE jobkit_jobs SET (autovacuum_enabled = off)", database)
+    store.insert([sample_job(state="succeeded") for _ in range(MANY)])
+    for query in (Query(states=("succeeded",)), Query(name=job.name), Query(after=job.id, before="f" * 32)):
+        assert store.count(query, 100) == 100
+    read = "SELECT sum(idx_tup_read) FROM pg_stat_user_indexes WHERE idx_tup_read > idx_scan"
+    assert 0 < reported(store, postgres, database, read) < MANY / 4
 
 
 @only_on("sqlite")

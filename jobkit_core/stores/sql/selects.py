@@ -62,7 +62,9 @@ class Selects(ForkAware):
         return self._dialect.rows(connection, statement, **parameters)
 
     def count(self, connection: Connection, query: Query, cap: int | None) -> int:
-        return self._count(connection, query, cap, self._lookup_for(connection, query, by_id=False))
+        by_name = self._tables.has_partial_indexes and _is_only_a_name(query)
+        through = "name" if by_name else self._lookup_for(connection, query, by_id=False)
+        return self._count(connection, query, cap, through)
 
     def causes(self, connection: Connection, tenant: str | None) -> dict[str, int]:
         def build() -> Select[Any]:
@@ -136,18 +138,17 @@ class _Form:
         self._finished_at = self._tables.failed_at if query.order is Order.FAILED else self._c.finished_at
 
     def in_order(self) -> Select[Any]:
-        keys = [self._c.state, self._id] if self._scans_one_state else [self._id]
         order: dict[Order, Sequence[ColumnElement[Any]]] = {
-            Order.NEWEST: [key.desc() for key in keys],
-            Order.OLDEST: keys,
+            Order.NEWEST: [key.desc() for key in self._id_keys],
+            Order.OLDEST: self._id_keys,
             Order.DUE: [self._run_at],
             Order.DEADLINE: [self._c.deadline, self._id],
             Order.FAILED: [self._finished_at.desc(), self._id.desc()],
         }
         # If its statistics show fewer jobs than the limit, PostgreSQL sorts a whole new backlog for every page.
         # A limit that it cannot see makes it scan the index.
-        hidden = self._dialect.hides_limits and self._query.order is not Order.NEWEST
-        limit = select(_LIMIT).scalar_subquery() if hidden else _LIMIT
+        hidden = self._dialect.hides_limits and (self._query.order is not Order.NEWEST or self._scans_one_state)
+        limit = _hidden(_LIMIT) if hidden else _LIMIT
         jobs = self._matching()
         if self._walks_wait_keys and self._query.order in _BY_ID:  # they are few
             waiting = select(self._c.id).where(self._is_waiting()).correlate(None)
@@ -156,15 +157,28 @@ class _Form:
 
     def ones(self, is_capped: bool) -> sa.Subquery:
         """One row for each match."""
-        if self._through == "name" and self._query == Query(name=self._query.name):
-            return (self._ids_by_name().limit(_LIMIT) if is_capped else self._ids_by_name()).subquery()
+        if self._through == "name" and _is_only_a_name(self._query):
+            return (self._ids_by_name(_LIMIT).limit(_LIMIT) if is_capped else self._ids_by_name()).subquery()
         one: ColumnElement[int] = literal_column("1").label("one")
         ones = self._matching().with_only_columns(one, maintain_column_froms=True)
         if is_capped and self._walks_wait_keys:
             return self._by_wait_key(ones, _LIMIT).subquery()
+        if is_capped and self._walks_ids:
+            return ones.order_by(*(key.desc() for key in self._id_keys)).limit(_hidden(_LIMIT)).subquery()
         if is_capped and self._dialect.orders_before_limit:  # SQL Server takes a limit only after an order
             ones = ones.order_by(self._id)
         return (ones.limit(_LIMIT) if is_capped else ones).subquery()
+
+    @property
+    def _id_keys(self) -> list[ColumnElement[str]]:
+        return [self._c.state, self._id] if self._scans_one_state else [self._id]
+
+    @property
+    def _walks_ids(self) -> bool:
+        """Without an order, PostgreSQL may collect a whole range of an index in a bitmap before it applies the cap."""
+        query = self._query
+        is_range = query.before and query.after and query.states in ((), (ENQUEUED,)) and not self._has_other_index
+        return self._scans_one_state or (self._dialect.hides_limits and bool(is_range))
 
     @property
     def _walks_wait_keys(self) -> bool:
@@ -174,7 +188,7 @@ class _Form:
         return self._dialect.hides_limits and self._through == "states" and is_one_range
 
     def _by_wait_key(self, jobs: Select[Any], limit: ColumnElement[int]) -> Select[Any]:
-        return jobs.order_by(self._c.wait_key).limit(select(limit).scalar_subquery())
+        return jobs.order_by(self._c.wait_key).limit(_hidden(limit))
 
     def _matching(self) -> Select[Any]:
         links = self._tables.links
@@ -188,9 +202,14 @@ class _Form:
         It can get an order by state and id only from the state's index, unless `=` lets it drop the state.
         """
         query = self._query
-        has_other_index = self._through or query.tenant or _names_few(query) or query.deadline_by is not None
-        by_id = query.order in _BY_ID and not has_other_index
+        by_id = query.order in _BY_ID and not self._has_other_index
         return self._dialect.orders_by_state and by_id and len(query.states) == 1 and ENQUEUED not in query.states
+
+    @property
+    def _has_other_index(self) -> bool:
+        """Whether it reads an index other than those of the ids and of the states."""
+        query = self._query
+        return bool(self._through or query.tenant or _names_few(query) or query.deadline_by is not None)
 
     def _conditions(self) -> Iterator[ColumnElement[bool]]:
         c, query, failed_at = self._c, self._query, self._finished_at
@@ -229,12 +248,15 @@ class _Form:
             return self._dialect.is_among(self._c.id, self._ids_by_name())
         return self._is_in_key_range() & (column == value) if field == "blocked_on" else column == value
 
-    def _ids_by_name(self) -> sa.CompoundSelect[Any]:
+    def _ids_by_name(self, cap: ColumnElement[int] | None = None) -> sa.CompoundSelect[Any]:
         """The index of names may have no running job, so that of the states fills in."""
-        c = self._tables.jobs.alias("named").c
-        running: list[Any] = [c.state == _constant(PROCESSING), sa.text(NOT_ENQUEUED)]
-        parts: list[list[Any]] = [[sa.text(NOT_RUNNING)], running]
-        return sa.union_all(*(select(c.id).where(c.name == bindparam("name"), *part) for part in parts))
+        c, name = self._tables.jobs.alias("named").c, bindparam("name", type_=self._c.name.type)
+        ids = select(c.id)
+        running = ids.where(c.name == name, c.state == _constant(PROCESSING), sa.text(NOT_ENQUEUED))
+        others = ids.where(c.name == name, sa.text(NOT_RUNNING))
+        if cap is not None and self._dialect.hides_limits:  # as in `_walks_ids`. With `=` it would drop the order
+            others = ids.where(c.name.in_([name, name]), sa.text(NOT_RUNNING)).order_by(c.name).limit(_hidden(cap))
+        return sa.union_all(others, running)
 
     def _is_in_key_range(self) -> ColumnElement[bool]:
         return (self._c.wait_key >= bindparam("keys_start")) & (self._c.wait_key < bindparam("keys_end"))
@@ -283,9 +305,17 @@ def _only_queue(query: Query) -> Query:
     return Query(states=query.states, queue=query.queue)
 
 
+def _is_only_a_name(query: Query) -> bool:
+    return query.name is not None and query == Query(name=query.name)
+
+
 def _names_few(query: Query) -> bool:
     """Whether it has a condition whose index is the best in any case."""
     return bool(query.parent_id or query.batch_id or query.correlation_id or query.key or query.unsettled)
+
+
+def _hidden(limit: ColumnElement[int]) -> ColumnElement[int]:
+    return select(limit).scalar_subquery()
 
 
 def _unindexed(column: ColumnElement[str]) -> ColumnElement[str]:

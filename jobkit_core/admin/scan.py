@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from jobkit_core.admin.text_search import Meaning, meanings
 from jobkit_core.model.ids import id_floor
-from jobkit_core.model.job import Job
+from jobkit_core.model.job import ENQUEUED, Job
 from jobkit_core.model.times import SECOND
 from jobkit_core.registry import Registry
 from jobkit_core.stores import PAGE, Order, Page, Query, Store
@@ -21,6 +21,7 @@ from jobkit_core.stores import PAGE, Order, Page, Query, Store
 CHUNK = 20_000
 _FIRST_WIDTH = 64 * SECOND
 _STEP = 8
+_USUALLY_FIT = 32  # jobs. A store first measures twice as many, so a list on a screen takes it one search
 
 
 class Chunk(NamedTuple):
@@ -98,7 +99,8 @@ class Scanner:
             query = replace(query, before=page.resume)
 
     def _merged(self, parts: Sequence[Meaning], most: int) -> Page:
-        found = [(self._store.page(replace(query, order=Order.NEWEST), most), test) for query, test in parts]
+        expected = min(most, _USUALLY_FIT)
+        found = [(self._store.page(replace(query, order=Order.NEWEST), most, expected), test) for query, test in parts]
         # Beyond the end of one part's page, the other parts' jobs would come out of order.
         resume = max((page.resume for page, _ in found if page.resume), default="")
         jobs = {
@@ -114,7 +116,8 @@ class Scanner:
         """An id begins with its time. A chunk is a span of time, which narrows or widens to hold about `CHUNK` jobs."""
         query = replace(query, states=_states(query))
         rest = replace(query, queue=None, text=None, error_type=None, retried=False)
-        if rest == query or self._store.count(rest, CHUNK) < CHUNK:
+        is_a_backlog = query == Query(states=(ENQUEUED,), queue=query.queue)  # stores index these by their queue
+        if rest == query or self._store.count(query if is_a_backlog else rest, CHUNK) < CHUNK:
             yield Chunk(query, None)
             return
         width, top = _FIRST_WIDTH, self._newest(rest)

@@ -100,6 +100,26 @@ def test_a_search_that_runs_out_of_time_says_how_far_it_looked_and_goes_on(mount
 
 
 @on_one_host
+def test_a_short_queue_lists_its_jobs_at_once_behind_a_newer_backlog(mount, monkeypatch):
+    monkeypatch.setattr(scan, "CHUNK", 10)
+    monkeypatch.setattr(jobs, "LIST_SECONDS", 0)
+    kit, browser = mount()
+    ids = kit.jobs.enqueue_many([Task()] * 3, queue="mail")
+    kit.jobs.enqueue_many([Task()] * 60)
+    assert browser.get("/queues").follow("mail").job_ids == ids[::-1]
+
+
+@on_one_host
+def test_a_count_that_runs_out_of_time_is_at_least_what_is_listed(mount, monkeypatch):
+    monkeypatch.setattr(scan, "CHUNK", 10)
+    monkeypatch.setattr(jobs, "LIST_SECONDS", 0)
+    kit, browser = mount()
+    kit.jobs.enqueue_many([Task()] * 3, queue="mail")
+    kit.jobs.enqueue_many([Task()] * 60)
+    assert "3+ match" in browser.get("/jobs", queue="mail").follow("Keep looking").text
+
+
+@on_one_host
 @on_every_store
 def test_every_cause_has_its_exact_count_and_the_newest_failure_is_the_last_to_fail(mount, url):
     kit, browser = mount(url=url, defaults={"retries": 10, "retry_delays": [0]})

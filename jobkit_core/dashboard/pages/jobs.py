@@ -31,24 +31,29 @@ def job_list(ctx: PageContext) -> Response:
         found = _latest_failures(ctx, whole, form.failed_at.data, query.before)
     else:
         found = ctx.admin.search(query, _PAGE_SIZE, SEARCH_SECONDS if query.text or query.before else LIST_SECONDS)
-    if not (found.resume_before or query.before):
-        total = number(len(found.jobs))
-    elif query.before or by_failure or not found.jobs:
-        total = _quick_count(ctx, whole)
-    else:
-        total = _quick_count(ctx, replace(query, before=scan.id_above(found.jobs[0].id)))
+    counts = {} if is_search else view_counts(ctx)
     return ctx.render(
         "jobs.html",
         form=form,
         is_search=is_search,
         found=found,
         failed_at=by_failure and found.jobs and found.jobs[-1].finished_at,
-        total=total,
+        total=counts.get(form.state.data or "") or _total(ctx, query, found),
         jobs=ctx.infos(found.jobs),
-        counts={} if is_search else view_counts(ctx),
+        counts=counts,
         names=names if ctx.admin.tenant is None else [],
         suggestions=_suggestions(ctx, form.q.data or "", names),
     )
+
+
+def _total(ctx: PageContext, query: Query, found: scan.Found) -> str:
+    """How many jobs match, on all pages."""
+    listed = len(found.jobs)
+    if not (found.resume_before or query.before):
+        return number(listed)
+    if found.timed_out and not query.before:  # a count has less time, and would not get as far
+        return f"{listed:,}+"
+    return _quick_count(ctx, replace(query, before=None), at_least=listed)
 
 
 def _latest_failures(ctx: PageContext, query: Query, failed_at: int | None, before: str | None) -> scan.Found:
@@ -64,9 +69,9 @@ def view_counts(ctx: PageContext) -> dict[str, str]:
     return counts | {RETRIES: _quick_count(ctx, Query(states=(SCHEDULED,), retried=True))}
 
 
-def _quick_count(ctx: PageContext, query: Query) -> str:
+def _quick_count(ctx: PageContext, query: Query, at_least: int = 0) -> str:
     counted = ctx.admin.count_within(query, LIST_SECONDS / 2, MOST_COUNTED)
-    return f"{counted.jobs:,}+" if counted.stopped_at else number(counted.jobs, MOST_COUNTED)
+    return f"{max(counted.jobs, at_least):,}+" if counted.stopped_at else number(counted.jobs, MOST_COUNTED)
 
 
 def _known_names(ctx: PageContext) -> list[str]:

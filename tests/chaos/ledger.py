@@ -99,6 +99,9 @@ class Ledger:
             if not life.process:
                 self._living.remove(life)
 
+    def first_start(self, job_id):
+        return min((run.started_at for run in self.runs.get(job_id, ())), default=None)
+
     def follow(self, lines, lives):
         """Reads what a process and those under it write. Each that writes is added to `lives`, under its pid."""
         for line in lines:

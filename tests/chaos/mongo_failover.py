@@ -3,14 +3,14 @@
 import argparse
 import logging
 import sys
-import threading
 import time
-from collections import Counter
+from collections import defaultdict
 from contextlib import ExitStack, closing, contextmanager, suppress
 
 from pymongo import errors
 
-from jobkit_core import JobKit, StoreUnavailable
+from jobkit_core import JobKit
+from tests.chaos.probe import Probe
 from tests.support.kits import Task, eventually, handler_for
 from tests.support.servers import MongoServer
 
@@ -55,15 +55,12 @@ def primary_of(members):
     return eventually(settled, PATIENCE)
 
 
-class Load:
-    """A producer and a handler, which note what was acknowledged and what ran."""
+class Runs:
+    """A handler that notes what ran."""
 
     def __init__(self):
-        self.acknowledged = {}  # each job's id, and when its call began
-        self.ran = []  # each attempt's job id, and when it ended
-        self.refused = 0
+        self.ends = defaultdict(list)  # of each job's attempts
         self.running, self.overlaps = set(), []
-        self.stopping = threading.Event()
 
     def handle(self, job, ctx):
         if ctx.id in self.running:
@@ -71,23 +68,10 @@ class Load:
         self.running.add(ctx.id)
         time.sleep(0.05)
         self.running.discard(ctx.id)
-        self.ran.append((ctx.id, time.monotonic()))
+        self.ends[ctx.id].append(time.monotonic())
 
-    def produce(self, jobs):
-        while not self.stopping.wait(0.1):
-            began = time.monotonic()
-            try:
-                self.acknowledged.update(dict.fromkeys(jobs.enqueue_many([Task()] * 2), began))
-            except StoreUnavailable:
-                self.refused += 1
-
-    def seconds_until_served(self, since):
-        """Until a job that was enqueued after that instant has run."""
-
-        def first():
-            return next((at for job_id, at in self.ran if self.acknowledged.get(job_id, 0) > since), None)
-
-        return eventually(first, PATIENCE) - since
+    def first_end(self, job_id):
+        return min(self.ends.get(job_id, ()), default=None)
 
 
 def step_down(primary):
@@ -95,25 +79,24 @@ def step_down(primary):
         primary.run("replSetStepDown", 30, secondaryCatchUpPeriodSecs=20)
 
 
-def drill(members, fault, load, jobs):
-    primary, first, refused = primary_of(members), len(load.acknowledged), load.refused
-    eventually(lambda: len(load.acknowledged) > first + 20, PATIENCE)
-    began = time.monotonic()
-    fault(primary)
-    ended = time.monotonic()
-    seconds = ended - began + load.seconds_until_served(ended)
-    if primary.process.poll() is not None:
-        primary.start()
-    ids = list(load.acknowledged)[first:]
-    lost = [job_id for job_id in ids if jobs.get(job_id) is None]
+def drill(members, fault, runs, jobs):
+    primary = primary_of(members)
+    with Probe(lambda: jobs.enqueue_many([Task()] * 2), pause=0.1) as probe:
+        eventually(lambda: len(probe.acknowledged) > 20, PATIENCE)
+        began = time.monotonic()
+        fault(primary)
+        ended = time.monotonic()
+        seconds = eventually(lambda: probe.first_served(ended, runs.first_end), PATIENCE) - began
+        if primary.process.poll() is not None:
+            primary.start()
+    ids, lost = probe.acknowledged, probe.lost(jobs)
     unfinished = [each for each in ids if each not in lost and jobs.wait(each, PATIENCE).state != "succeeded"]
-    runs = Counter(job_id for job_id, _ in list(load.ran))
-    repeated = sum(runs[job_id] > 1 for job_id in ids)
-    return len(ids), len(lost) + len(unfinished), len(load.overlaps), repeated, load.refused - refused, f"{seconds:.1f}"
+    repeated = sum(len(runs.ends[job_id]) > 1 for job_id in ids)
+    return len(ids), len(lost) + len(unfinished), len(runs.overlaps), repeated, probe.refused, f"{seconds:.1f}"
 
 
 def main(rounds):
-    load, failed = Load(), False
+    runs, failed = Runs(), False
     print("| failover | acknowledged | lost | ran twice at once | repeated | calls refused | s until a new job ran |")
     print("|---|--:|--:|--:|--:|--:|--:|")
     with replica_set() as members, ExitStack() as stack:
@@ -122,16 +105,12 @@ def main(rounds):
         with closing(JobKit(url=url, store_timeout=PATIENCE)) as first:
             first.jobs.count()  # building the indexes takes long under emulation
         producer, *workers = (
-            stack.enter_context(closing(JobKit(url=url, handlers=[handler_for(Task, load.handle)]))) for _ in range(3)
+            stack.enter_context(closing(JobKit(url=url, handlers=[handler_for(Task, runs.handle)]))) for _ in range(3)
         )
         for kit in workers:
             stack.enter_context(kit.worker())
-        producing = threading.Thread(target=load.produce, args=[producer.jobs])
-        producing.start()
-        stack.callback(producing.join)
-        stack.callback(load.stopping.set)
         for name, fault in [("planned", step_down), ("unplanned", Member.kill)] * rounds:
-            figures = drill(members, fault, load, producer.jobs)
+            figures = drill(members, fault, runs, producer.jobs)
             print(f"| {name} | {' | '.join(map(str, figures))} |", flush=True)
             failed |= any(figures[1:3])
     return failed

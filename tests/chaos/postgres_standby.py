@@ -7,12 +7,12 @@ and of the first enqueue are the probe's.
 import argparse
 import sys
 import tempfile
-import threading
 import time
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 
-from jobkit_core import JobKit, StoreUnavailable
+from jobkit_core import JobKit
+from tests.chaos.probe import Probe
 from tests.chaos.reports import report_broken
 from tests.chaos.run import fault_run
 from tests.chaos.workload import LEASE, Work
@@ -36,8 +36,7 @@ class Failover:
         self._case, self._primary, self._standby, self._replication = case, primary, standby, replication
         hosts = "&".join(f"host=127.0.0.1:{server.port}" for server in (primary, standby))
         self.url = f"postgresql://jobkit@/postgres?{hosts}&target_session_attrs=read-write&connect_timeout=2"
-        self._accepted = {}  # by the probe: when each call returned
-        self._promoted_at = None
+        self._probe = self._promoted_at = None
 
     def faults(self, cluster):
         self._cluster = cluster
@@ -47,31 +46,31 @@ class Failover:
         """There is one standby, so later calls only let the run go on."""
         if self._promoted_at:
             return self._cluster.tend(1)
-        over = threading.Event()
-        probe = threading.Thread(target=self._probe, args=[over])
-        probe.start()
-        try:
-            self._cluster.tend_until(lambda: len(self._accepted) > 50, "the probe enqueued")
-            began = time.monotonic()
-            self._end_primary()
-            self._standby.promote()
-            self._promoted_at = time.monotonic()
-            if self._case in MAY_LOSE_WRITES:
-                self._cluster.ledger.failovers.append((began - LAG, self._promoted_at))
-            self._cluster.tend_until(lambda: self._first_enqueue() and self._first_start(), "work went on")
-            self._cluster.tend(LEASE)
-        finally:
-            if self._case == "silent":  # the app's own sessions have no timeout, and wait until then
-                self._primary.kill()
-            over.set()
-            probe.join()
+        with (
+            closing(JobKit(url=self.url, records=[Work])) as kit,
+            Probe(lambda: [kit.jobs.enqueue(Work())], pause=0.01) as self._probe,
+        ):
+            try:
+                self._cluster.tend_until(lambda: len(self._probe.acknowledged) > 50, "the probe enqueued")
+                began = time.monotonic()
+                self._end_primary()
+                self._standby.promote()
+                self._promoted_at = time.monotonic()
+                if self._case in MAY_LOSE_WRITES:
+                    self._cluster.ledger.failovers.append((began - LAG, self._promoted_at))
+                self._cluster.tend_until(self._first_start, "work went on")
+                self._cluster.tend(LEASE)
+            finally:
+                if self._case == "silent":  # the app's own sessions have no timeout, and wait until then
+                    self._primary.kill()
 
     def figures(self):
+        accepted = {job_id: call.returned for job_id, call in self._probe.acknowledged.items()}
         with closing(JobKit(url=self._standby.url())) as kit:
-            stored = {job.id for job in kit.jobs.find(limit=None)}
-        lost = [at for job_id, at in self._accepted.items() if job_id not in stored]
-        window = max(lost) - max(at for at in self._accepted.values() if at < min(lost)) if lost else 0
-        recovery = [(at or float("inf")) - self._promoted_at for at in (self._first_enqueue(), self._first_start())]
+            lost = [accepted[job_id] for job_id in self._probe.lost(kit.jobs)]
+        window = max(lost) - max(at for at in accepted.values() if at < min(lost)) if lost else 0
+        first_enqueue = self._probe.first_served(self._promoted_at, accepted.get)
+        recovery = [(at or float("inf")) - self._promoted_at for at in (first_enqueue, self._first_start())]
         return len(lost), window, *recovery
 
     def _end_primary(self):
@@ -86,24 +85,9 @@ class Failover:
             self._primary.kill()
         self._replication.cut()
 
-    def _probe(self, over):
-        with closing(JobKit(url=self.url, records=[Work])) as kit:
-            while not over.wait(0.01):
-                with suppress(StoreUnavailable):
-                    job_id = kit.jobs.enqueue(Work())
-                    self._accepted[job_id] = time.monotonic()
-
-    def _first_enqueue(self):
-        return self._first_since_promotion(list(self._accepted.values()))
-
     def _first_start(self):
         """Of a job that the probe enqueued on the new primary, so it includes the backlog before that job."""
-        new = [job_id for job_id, at in list(self._accepted.items()) if at > self._promoted_at]
-        runs = self._cluster.ledger.runs
-        return self._first_since_promotion(run.started_at for job_id in new for run in runs.get(job_id, ()))
-
-    def _first_since_promotion(self, instants):
-        return min((at for at in instants if at > self._promoted_at), default=None)
+        return self._probe.first_served(self._promoted_at, self._cluster.ledger.first_start)
 
 
 def run(case, folder):

@@ -7,14 +7,14 @@ import argparse
 import signal
 import sys
 import tempfile
-import threading
 import time
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from itertools import pairwise
 from pathlib import Path
 
-from jobkit_core import StoreUnavailable
 from tests.chaos.app import new_kit
+from tests.chaos.probe import Probe
+from tests.chaos.reports import report_broken
 from tests.chaos.run import fault_run
 from tests.chaos.workload import Work
 from tests.support.servers import RedisCluster
@@ -71,35 +71,21 @@ class Changes:
     @contextmanager
     def _measured(self, name):
         """Yields the namespace's primary and its replica, while a thread enqueues one job after another."""
-        fleet, acknowledged, done = self._fleet, {}, threading.Event()
-
-        def probe():
-            while not done.wait(0.005):
-                with suppress(StoreUnavailable):
-                    began, job_id = time.monotonic(), self._jobs.enqueue(Work(), priority=100)
-                    fleet.ledger.accepted[job_id] = began, time.monotonic()
-                    acknowledged[job_id] = time.monotonic()
-
-        def starts():
-            return {
-                job_id: runs[0].started_at for job_id in acknowledged.copy() if (runs := fleet.ledger.runs.get(job_id))
-            }
+        fleet, probe = self._fleet, Probe(lambda: [self._jobs.enqueue(Work(), priority=100)], pause=0.005)
 
         def await_service():
             since = time.monotonic()
-            fleet.tend_until(lambda: any(acknowledged[job_id] > since for job_id in starts()), "a new job ran")
+            fleet.tend_until(lambda: probe.first_served(since, fleet.ledger.first_start), "a new job ran")
 
-        (probing := threading.Thread(target=probe)).start()
-        try:
+        with probe:
             await_service()
             yield (primary := self._servers.primary_of(NAMESPACE)), self._servers.replica_of(primary)
             fleet.tend_until(self._servers.is_settled, "the cluster settled")
             await_service()
-        finally:
-            done.set()
-            probing.join()
-        lost = sorted(at for job_id, at in acknowledged.items() if self._jobs.get(job_id) is None)
-        pause = max(later - earlier for earlier, later in pairwise(sorted(starts().values())))
+        fleet.ledger.accepted.update(acknowledged := probe.acknowledged)
+        lost = [acknowledged[job_id].returned for job_id in probe.lost(self._jobs)]
+        starts = sorted(filter(None, map(fleet.ledger.first_start, acknowledged)))
+        pause = max(later - earlier for earlier, later in pairwise(starts))
         window = f"{lost[-1] - lost[0]:.3f}" if lost else "none"
         print(f"| {name} | {len(acknowledged)} | {len(lost)} | {window} | {pause:.1f} |", flush=True)
 
@@ -121,10 +107,7 @@ def main(rounds, node_timeout, seed):
             more_faults=lambda fleet: Changes(servers, kit.jobs, fleet).all(),
         )
     print(f"\n{verdict.accepted:,} jobs, {verdict.faults.total()} faults, {len(verdict.broken)} promises broken.")
-    print(f"The log is in {folder}.", file=sys.stderr)
-    for promise, cases in verdict.broken.items():
-        print(f"{promise}: {len(cases)}, such as {cases[:5]}", file=sys.stderr)
-    return bool(verdict.broken)
+    return report_broken("cluster", folder, verdict)
 
 
 if __name__ == "__main__":

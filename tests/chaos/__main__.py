@@ -8,7 +8,9 @@ import tempfile
 import time
 from pathlib import Path
 
+from tests.chaos.reports import report_broken
 from tests.chaos.run import fault_run
+from tests.chaos.safeguards import SAFEGUARDS
 from tests.chaos.servers import SERVERS, empty_store
 from tests.chaos.workload import SLOWDOWN
 
@@ -20,6 +22,12 @@ def small_disk(text):
     if not folder.is_mount() or shutil.disk_usage(folder).total > LARGEST_SMALL_DISK:
         raise argparse.ArgumentTypeError("the run fills it, so give the mount point of a spare 1 GB or less")
     return folder
+
+
+def safeguards(text):
+    if unknown := set(text.split(",")) - {"", *SAFEGUARDS}:
+        raise argparse.ArgumentTypeError(f"there is no {unknown.pop()!r}: choose from {', '.join(SAFEGUARDS)}")
+    return text
 
 
 def median_and_longest(seconds):
@@ -34,8 +42,9 @@ parser.add_argument("--pause", type=float, default=SLOWDOWN, help="mean seconds 
 parser.add_argument("--only", nargs="+", metavar="NAME", help="faults and drills, by their names in the source")
 parser.add_argument(
     "--without",
-    default="nothing",
-    help="safeguards to remove, with commas, to see the checks fail: fencing, rescue, settling, replay, order",
+    type=safeguards,
+    default="",
+    help=f"safeguards to remove, with commas, to see the checks fail: {', '.join(SAFEGUARDS)}",
 )
 parser.add_argument("--seed", type=int, default=1)
 parser.add_argument("--small-disk", type=small_disk, help="a file system to keep SQLite on, and to fill for real")
@@ -71,8 +80,5 @@ for store in stores:
         f"| {verdict.peak_memory >> 20} | {(time.monotonic() - began) / 60:.0f} |",
         flush=True,
     )
-    print(f"{store}: the log is in {folder}.", file=sys.stderr)
-    for promise, cases in verdict.broken.items():
-        failed = True
-        print(f"{store}: {promise}: {len(cases)}, such as {cases[:5]}", file=sys.stderr)
+    failed |= report_broken(store, folder, verdict)
 sys.exit(failed)

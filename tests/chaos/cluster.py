@@ -94,8 +94,8 @@ class Cluster:
 
         def worker(seat):
             if seat.supervised:
-                return "jobkit_core", "--app", f"tests.chaos.worker:worker_kit({seat.skew}, {without!r})", "worker"
-            return "tests.chaos.worker", seat.skew, without
+                return "jobkit_core", "--app", f"tests.chaos.worker:worker_kit({seat.skew})", "worker"
+            return "tests.chaos.worker", seat.skew
 
         self.workers = [Seat(self, worker, supervised=number < supervised) for number in range(3)]
         self.producers = [

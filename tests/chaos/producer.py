@@ -14,7 +14,8 @@ from sqlalchemy.orm import Session
 from jobkit_core import JobNotFound, StoreUnavailable
 from tests.chaos.app import new_kit
 from tests.chaos.real_work import Converting, Forking, Isolated
-from tests.chaos.workflows import MESSAGES, AsyncFlow, Flow, Ordered, send
+from tests.chaos.safeguards import remove
+from tests.chaos.workflows import MESSAGES, WITHOUT, AsyncFlow, Flow, Ordered, send
 from tests.chaos.workload import SLOWDOWN, AsyncWork, Effect, Limited, Paced, Work, app_engine, note
 
 ROUND = 0.5 * SLOWDOWN**2  # more than the rest, as most of a round's jobs take round trips of their own
@@ -119,6 +120,7 @@ def for_supervised_workers(jobs, pick, count):
 
 def main(seed, count, *optional):
     note("born")
+    remove(WITHOUT)
     jobs, pick = new_kit().jobs, random.Random(seed)
     kinds = [plain, slow_failing_and_delayed, limited, keyed, workflow, in_order, forking]
     kinds.append(with_steps_and_transactions if "in_a_transaction" in optional else with_steps)

@@ -49,7 +49,7 @@ def fault_run(
     leave_out=(),
     producers=2,
     supervised=2,
-    without="nothing",
+    without="",
     patience=60,
     small_disk=None,
     open_transaction=False,

@@ -58,8 +58,24 @@ def test_the_checks_catch_a_missing_safeguard(safeguard, fault, finding, tmp_pat
     assert any(map(is_caught, range(12)))
 
 
-def test_the_checks_catch_jobs_without_their_order_and_steps_without_their_replay(tmp_path):
+@pytest.mark.parametrize(
+    ("without", "findings"),
+    [
+        ("order,replay", {"out_of_order", "stored_step_ran_again"}),
+        (
+            "joint_commit,child_ids,read_marks",
+            {
+                "step_effect_not_exactly_once",
+                "replay_differed",
+                "children_not_exactly_once",
+                "message_lost_or_read_twice",
+            },
+        ),
+    ],
+    ids=["order and replay", "exactly once"],
+)
+def test_the_checks_catch_broken_order_and_broken_steps(without, findings, tmp_path):
     options = {"seed": 1, "jobs": 100, "faults": 1, "patience": 2, "producers": 1, "supervised": 0}
     with empty_store("sqlite") as (url, server):
-        verdict = fault_run(url, server, tmp_path, only=["sigterm"], without="order,replay", **options)
-    assert {"out_of_order", "stored_step_ran_again"} <= verdict.broken.keys()
+        verdict = fault_run(url, server, tmp_path, only=["sigterm"], without=without, **options)
+    assert findings <= verdict.broken.keys()

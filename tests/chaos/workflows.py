@@ -15,7 +15,7 @@ CHILDREN = 3
 MESSAGES = 2
 TOPIC = "numbers"
 FLOWS = ("Flow", "AsyncFlow")
-WITHOUT = os.environ.get("WITHOUT", "").split(",")  # the safeguards that this run removes
+WITHOUT = os.environ.get("WITHOUT", "").replace(",", " ").split()  # the safeguards that this run removes
 
 
 @job(limits=[] if "order" in WITHOUT else [InOrder(key=lambda job: job.line, on_failure="continue")])

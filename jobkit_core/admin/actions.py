@@ -1,13 +1,14 @@
 """Cancel, retry, run early and delete: what each does to a job, its batch and its continuations."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import astuple, dataclass
 from functools import partial
+from itertools import chain
 from operator import add
 from typing import Self
 
-from jobkit_core.admin.selection import Action, can, members, only_passes_on
+from jobkit_core.admin.selection import Action, can, members, only_passes_on, reached
 from jobkit_core.enqueue.outbox import Outbox
 from jobkit_core.model import transitions
 from jobkit_core.model.job import FINISHED, PROCESSING, SCHEDULED, SUCCEEDED, Job
@@ -21,7 +22,7 @@ from jobkit_core.workflows.settling import MAY_FOLLOW_PARENTS, Workflows
 class Changes:
     """What an action did. It is true if anything changed."""
 
-    changed: int = 0  # the members of batches included
+    changed: int = 0  # the members of batches and the children of steps included
     stopping: int = 0  # those of the changed jobs that are still running, and were asked to stop
     refused: int = 0  # chosen jobs that the action could not change
 
@@ -54,11 +55,11 @@ class Actions:
     # Each verb returns the ids of the jobs that it changed, with a state that tells whether the job is running.
 
     def _cancel(self, jobs: Sequence[Job], actor: str | None) -> dict[str, str]:
-        # Settling cancels a batch's members, so that a crash cannot leave some out. Here they are only counted.
-        reached = {job.id: self._states_of_members("cancel", job) for job in jobs if job.is_batch}
+        # Settling cancels members and children, so that a crash cannot leave some out. Here they are only counted.
+        others = {job.id: _states(chain.from_iterable(reached(self._store, "cancel", job))) for job in jobs}
         changed = self._updater.apply(jobs, partial(transitions.cancel, now=self._store.now(), actor=actor))
         self._workflows.settle(changed)
-        return {key: state for job in changed for key, state in reached.get(job.id, {}).items()} | _states(changed)
+        return {key: state for job in changed for key, state in others[job.id].items()} | _states(changed)
 
     def _run(self, jobs: Sequence[Job], actor: str | None) -> dict[str, str]:
         now = self._store.now()
@@ -130,11 +131,8 @@ class Actions:
                 deleted |= _states([member for member in current if member.id not in lost])
         return deleted
 
-    def _states_of_members(self, action: Action, batch: Job) -> dict[str, str]:
-        return {job.id: job.state for page in members(self._store, action, batch) for job in page}
 
-
-def _states(jobs: Sequence[Job]) -> dict[str, str]:
+def _states(jobs: Iterable[Job]) -> dict[str, str]:
     return {job.id: job.state for job in jobs}
 
 

@@ -2,8 +2,9 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Literal, NamedTuple
 
 from jobkit_core.model import history
@@ -57,6 +58,16 @@ def only_passes_on(action: Action, job: Job) -> bool:
     return action == "retry" and job.state == AWAITING
 
 
+def reached(store: Store, action: Action, job: Job) -> Iterator[list[Job]]:
+    """Pages of the other jobs that an action on this one changes: its members, or for a cancel its steps' children."""
+    yield from members(store, action, job)
+    calls = _calls(job) if action == "cancel" else ()
+    for batch in store.get(calls) if calls else ():
+        if can(store, action, batch):
+            yield from members(store, action, batch)
+            yield [batch]
+
+
 def members(store: Store, action: Action, batch: Job) -> Iterator[list[Job]]:
     """Pages of the jobs that an action on a batch also changes. An inner batch's members come before it.
 
@@ -68,20 +79,32 @@ def members(store: Store, action: Action, batch: Job) -> Iterator[list[Job]]:
         for inner in _inner_batches(store, batch, (AWAITING,)):
             yield from members(store, action, inner)
     for page in store.pages(Query(batch_id=batch.id, states=states)):
-        reached = [job for job in page if is_reached(action, job, batch) and can(store, action, job)]
-        for job in reached:
-            yield from members(store, action, job)
-        if reached:
-            yield reached
+        taken = [job for job in page if is_reached(action, job, batch) and can(store, action, job)]
+        for job in taken:
+            yield from reached(store, action, job)
+        if taken:
+            yield taken
 
 
-def is_reached(action: Action, member: Job, batch: Job | None) -> bool:
-    """Whether an action on the batch is meant for this member of it."""
-    if batch is None or member.state not in _states_reached(action, batch):
+def holder_of(job: Job) -> str | None:
+    """The job whose actions may reach this one: its batch, or for the batch of a step's children, their caller."""
+    return job.batch_id or job.read_notes().get("caller")
+
+
+def is_reached(action: Action, member: Job, holder: Job | None) -> bool:
+    """Whether an action on the job that `holder_of` names is meant for this one too."""
+    if holder and not holder.is_batch:
+        return action == "cancel" and member.id in _calls(holder)
+    if holder is None or member.state not in _states_reached(action, holder):
         return False
     if action == "retry" and member.state == CANCELLED:
         return (history.parse(member.history)[-1].reason or "").endswith(WITH_ITS_BATCH)
     return True
+
+
+def _calls(job: Job) -> Collection[str]:
+    """The batches of the children that the job may still wait for."""
+    return (job.read_notes().get("calls") or {}).values()
 
 
 def _states_reached(action: Action, batch: Job) -> tuple[str, ...]:
@@ -107,10 +130,12 @@ def _inner_batches(store: Store, batch: Job, states: tuple[str, ...]) -> Iterato
 
 @dataclass(slots=True)
 class Preview:
-    """What an action would change. `by_state` counts every such job once, the members of batches included."""
+    """What an action would change. `by_state` counts every such job once, also those that `reached` yields."""
 
     by_state: Counter[str] = field(default_factory=Counter)
     members: int = 0  # those that are counted only because their batch was chosen
+    called: int = 0  # the same, for the children of a cancelled job's steps
+    abandoned: int = 0  # jobs that stay, and are cancelled because the job whose step called them is deleted
     skipped: int = 0  # chosen jobs that the action cannot change
     failed_batches: int = 0  # batches that stay, and can never succeed once these members are deleted
     examples: list[Job] = field(default_factory=list)  # at least one of each state that was chosen
@@ -127,6 +152,8 @@ def preview(store: Store, action: Action, pages: Iterable[tuple[list[Job], str |
     found, deadline = Preview(), time.monotonic() + seconds
     chosen_members: set[str] = set()
     reached_members: set[str] = set()
+    called: set[str] = set()
+    abandoned: set[str] = set()
     batches: set[str] = set()
     incomplete: set[str] = set()
 
@@ -135,6 +162,8 @@ def preview(store: Store, action: Action, pages: Iterable[tuple[list[Job], str |
             found.by_state[job.state] += 1
         if job.is_batch:
             batches.add(job.id)
+        elif action == "delete" and job.state in UNFINISHED:  # it is cancelled first
+            abandoned.update(each.id for page in reached(store, "cancel", job) for each in page)
         if job.batch_id and job.state != SUCCEEDED:
             incomplete.add(job.batch_id)
 
@@ -147,16 +176,19 @@ def preview(store: Store, action: Action, pages: Iterable[tuple[list[Job], str |
             if len(found.examples) < _EXAMPLES or all(each.state != job.state for each in found.examples):
                 found.examples.append(job)
             count(job)
-            if job.batch_id:
+            if holder_of(job):
                 chosen_members.add(job.id)
-            for reached in members(store, action, job):
-                for member in reached:
-                    count(member)
-                    reached_members.add(member.id)
+            for member in chain.from_iterable(reached(store, action, job)):
+                count(member)
+                reached_members.add(member.id)
+                if action == "cancel" and member.read_notes().get("caller"):
+                    called.add(member.id)
         if resume and time.monotonic() > deadline:
             found.stopped_at = resume
             break
-    found.members = len(reached_members - chosen_members)
+    found.members = len(reached_members - chosen_members - called)
+    found.called = len(called - chosen_members)
+    found.abandoned = len(abandoned - chosen_members - reached_members)
     found.failed_batches = len(incomplete - batches) if action == "delete" else 0
     return found
 

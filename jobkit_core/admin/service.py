@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 from jobkit_core.admin import backlog, scan, selection, statistics
 from jobkit_core.admin.actions import Actions, Changes
 from jobkit_core.admin.filters import job_id_of
-from jobkit_core.admin.selection import APPLIES_TO, Action, Confirmed, Preview, as_shown
+from jobkit_core.admin.selection import APPLIES_TO, Action, Confirmed, Preview, as_shown, holder_of, is_reached
 from jobkit_core.api.info import QueueInfo, RecurringInfo
 from jobkit_core.api.recurring import Recurring
 from jobkit_core.concurrency.wakeups import Wakeups
@@ -176,10 +176,10 @@ class Admin:
             return [job for job in jobs if action != "retry" or (job.finished_at or 0) <= began]
 
         for page, _ in self._scanner.pages(query, PAGE):
-            # Members are left to their batch if its turn will come. Changing them would take it out of the selection.
-            batches = self.get(job.batch_id for job in page) if self._scanner.is_literal(query) else []
-            later = {each.id: each for each in chosen(list(filter(query.matches, batches))) if self._can(action, each)}
-            jobs = [job for job in chosen(page) if not selection.is_reached(action, job, later.get(job.batch_id or ""))]
+            # Jobs are left to their holder if its turn will come. Changing them would take it out of the selection.
+            holders = self.get(map(holder_of, page)) if self._scanner.is_literal(query) else []
+            later = {each.id: each for each in chosen(list(filter(query.matches, holders))) if self._can(action, each)}
+            jobs = [job for job in chosen(page) if not is_reached(action, job, later.get(holder_of(job) or ""))]
             room = max(0, confirmed.jobs - changes.tried) if confirmed else None
             yield (changes := changes + self.apply(action, jobs[:room]))
 

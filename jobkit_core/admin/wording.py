@@ -44,6 +44,10 @@ def cautions(action: Action, preview: Preview) -> list[str]:
     said = []
     if preview.members:
         said.append(f"That includes {counted(preview.members, 'batch member')}.")
+    if preview.called:
+        said.append(f"That includes {counted(preview.called, 'job')} that a step has called.")
+    if preview.abandoned:
+        said.append(f"It also cancels {counted(preview.abandoned, 'job')} that a step has called.")
     if preview.failed_batches:
         said.append(f"{counted(preview.failed_batches, 'batch')} will lose a member, and can then never succeed.")
     if preview.skipped:

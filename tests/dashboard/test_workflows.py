@@ -1,6 +1,9 @@
 """A job's steps, its graph of relatives, and the messages that it waits for."""
 
 import logging
+import re
+
+import pytest
 
 from jobkit_core import Access
 from tests.dashboard.conftest import on_one_host
@@ -83,3 +86,37 @@ def test_a_long_list_of_steps_comes_in_pages(mount):
     assert [each["data-key"] for page in pages for each in page.part("steps").all("li")] == [
         f"step {n}" for n in range(60)
     ]
+
+
+@pytest.fixture
+def caller(mount):
+    """A job that waits for three delayed children."""
+    calls = handler_for(Task, lambda job, ctx: ctx.steps.call("embed", [Other()] * 3, delay=3600))
+    kit, browser = mount(handlers=[calls, handler_for(Other)])
+    job_id = kit.jobs.enqueue(Task())
+    kit.drain()
+    return kit, browser, job_id
+
+
+@pytest.mark.parametrize(
+    ("filters", "called"), [({"name": "Task"}, "4 jobs"), ({"state": "awaiting"}, "3 jobs"), ({}, "")]
+)
+def test_a_cancel_counts_the_children_of_steps_and_their_batch_once(caller, monkeypatch, filters, called):
+    monkeypatch.setattr("jobkit_core.admin.service.PAGE", 1)
+    kit, browser, job_id = caller
+    question = browser.get("/jobs", **filters).press("Cancel all")
+    assert re.findall(r"That includes (.*?) that a step has called", question.text) == [called] * bool(called)
+    assert question.press("Cancel 5 jobs").notice == "Cancelled 5 jobs."
+    assert kit.jobs.count(state="cancelled") == 5
+    kit.jobs.retry(job_id)
+    kit.drain(scheduled=True)
+    assert kit.jobs.count(state="succeeded") == 5
+
+
+def test_a_delete_warns_of_the_children_of_steps_that_it_cancels(caller):
+    kit, browser, job_id = caller
+    assert "children of its steps are cancelled" in browser.get(f"/jobs/{job_id}").text
+    question = browser.get("/jobs", name="Task").press("Delete all")
+    assert "It also cancels 4 jobs" in question.text
+    question.press("Delete 1 job")
+    assert kit.jobs.count(state="cancelled") == 4

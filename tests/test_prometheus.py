@@ -1,4 +1,5 @@
 import re
+from operator import itemgetter
 from urllib.request import ProxyHandler, build_opener
 
 import pytest
@@ -7,8 +8,8 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
 import jobkit_flask
-from jobkit_core import Concurrency, ConfigurationError, InOrder, JobKit, StoreUnavailable
-from jobkit_core.prometheus import instrument
+from jobkit_core import Concurrency, ConfigurationError, InOrder, JobKit, Rate, StoreUnavailable
+from jobkit_core.prometheus import collector, instrument
 from jobkit_core.testing import Clock
 from tests.support.apps.jobs import Quick
 from tests.support.kits import Task, eventually, fail, handler_for
@@ -73,6 +74,22 @@ def test_blocked_jobs_held_lines_and_expiry(make_kit):
     assert (metrics["jobkit_queue_depth", "default"], metrics["jobkit_held_lines", "ledger"]) == (4, 1)
     assert metrics["jobkit_limit_size", "concurrency", "mail"] == 0
     assert (metrics["jobkit_expired_total", "late"], metrics["jobkit_outcomes_total", "late", "cancelled"]) == (2, 3)
+
+
+@on_memory
+def test_a_scrape_of_too_many_keys_reads_those_with_blocked_jobs_and_says_so(make_kit, monkeypatch):
+    kit = make_kit()
+    scrape = scraper(kit)
+
+    @kit.task(limits=Rate(1, per=3600, key=lambda job: job.n, name="api"))
+    def call(n: int): ...
+
+    kit.jobs.enqueue_many(map(call.job, [*range(40), 7, 8]))
+    kit.drain()
+    names = [("jobkit_limits_partial",), ("jobkit_limit_in_use", "rate", "api"), ("jobkit_blocked_jobs", "rate", "api")]
+    assert itemgetter(*names)(scrape()) == (0, 40, 2)
+    monkeypatch.setattr(collector, "_MOST_KEYS", 2)
+    assert itemgetter(*names)(scrape()) == (1, 2, 2)
 
 
 def test_outcomes_count_once_and_only_for_their_own_kit(make_kit):

@@ -1,9 +1,10 @@
 """Shows limits and lines, and changes a limit while the app runs."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import chain, islice
+from typing import NamedTuple
 
 from pydantic_core import from_json, to_json
 
@@ -21,16 +22,46 @@ from jobkit_core.registry import Registry
 from jobkit_core.stores import PAGE, Entry, Query, Store, in_pages, wait_keys
 
 
+class Sample(NamedTuple):
+    """If it is partial, there may be more keys or lines."""
+
+    limits: list[LimitInfo]
+    is_partial: bool
+
+
 class LimitControl:
     def __init__(self, store: Store, registry: Registry, limiter: Limiter) -> None:
         self._store = store
         self._registry = registry
         self._limiter = limiter
 
-    def limits(self, tenant: str | None, most: int | None = None, cap: int | None = None) -> list[LimitInfo]:
-        """Reads `most` keys of limits and as many lines, and counts each one's waiting jobs up to `cap`."""
-        found = [*self._permit_limits(tenant, most, cap), *self._lines(tenant, most, cap)]
-        return sorted(found, key=lambda each: (each.name, each.key or "", each.kind))
+    def limits(self, tenant: str | None) -> list[LimitInfo]:
+        return self.sample(tenant).limits
+
+    def blocking(self) -> list[LimitInfo]:
+        """The keys and lines in which jobs wait, the longest backlog first. It reads no other key."""
+        entries = self._read(self._blockers(wait_keys.BLOCKED_BY_LIMITS, None, None))
+        lines = self._blockers(wait_keys.BLOCKED_IN_LINES, None, None)
+        found = _by_name([*self._permit_limits(entries, None, None), *self._lines(lines, None, None)])
+        return sorted((each for each in found if each.waiting), key=lambda each: -each.waiting)
+
+    def sample(
+        self, tenant: str | None, most: int | None = None, cap: int | None = None, blocker: str | None = None
+    ) -> Sample:
+        """Reads about `most` keys of limits and as many lines, and counts each one's waiting jobs up to `cap`.
+
+        Of more keys, it takes the one that is a job's `blocker`, and then those in which jobs wait.
+        """
+        stored = chain.from_iterable(self._store.entry_pages(KIND, before=OVERRIDE))
+        quoted = "" if tenant is None else to_json(tenant).decode()  # spares a tenant the decoding of all others' keys
+        entries = list(islice((entry for entry in stored if quoted in (entry.value or "")), most))
+        lines = self._blockers(wait_keys.BLOCKED_IN_LINES, tenant, most)
+        held = [job.order_key or "" for job in self.holding_lines(tenant, most)]
+        if has_more_entries := len(entries) == most:
+            wanted = self._read([*filter(None, [blocker]), *self._blockers(wait_keys.BLOCKED_BY_LIMITS, tenant, most)])
+            entries = list({each.key: each for each in (*wanted, *entries[len(wanted) :])}.values())
+        found = [*self._permit_limits(entries, tenant, cap), *self._lines({*lines, *held}, tenant, cap)]
+        return Sample(_by_name(found), has_more_entries or most in (len(lines), len(held)))
 
     def set_limit(self, tenant: str | None, name: object, n: object, key: object) -> None:
         if tenant is not None:
@@ -99,11 +130,21 @@ class LimitControl:
             )
         return matches.popitem()[1]
 
-    def _permit_limits(self, tenant: str | None, most: int | None, cap: int | None) -> Iterator[LimitInfo]:
+    def _blockers(self, keys: wait_keys.Range, tenant: str | None, most: int | None) -> list[str]:
+        """The first limits or lines of a range in which jobs wait."""
+        found: dict[str, None] = {}
+        for heads in self._store.head_pages(keys, min(most or PAGE, PAGE)):
+            found.update((head.blocked_on or "", None) for head in heads if tenant in (None, head.tenant))
+            if most and len(found) >= most:
+                break
+        return list(found)[:most]
+
+    def _read(self, keys: Iterable[str]) -> list[Entry]:
+        return [entry for some in in_pages(dict.fromkeys(keys)) for entry in self._store.read(KIND, some)]
+
+    def _permit_limits(self, entries: Iterable[Entry], tenant: str | None, cap: int | None) -> Iterator[LimitInfo]:
         store, now = self._store, self._store.now()
         set_by_hand = list(chain.from_iterable(store.entry_pages(KIND, after=OVERRIDE)))
-        pages = store.entry_pages(KIND, before=OVERRIDE)
-        entries = islice(chain.from_iterable(pages), most if tenant is None else None)
         usages = [Usage.of(entry, now) for entry in entries]
         # A limit that is not in use has no entry, and is listed if it has a name or was set.
         seen, declared = {(each.name, each.window, each.key_text) for each in usages}, self._declared()
@@ -133,11 +174,7 @@ class LimitControl:
                 held_until=to_datetime(usage.held_until) if usage.held_until > now else None,
             )
 
-    def _lines(self, tenant: str | None, most: int | None, cap: int | None) -> Iterator[LimitInfo]:
-        """Those in which a job is blocked, or that a failed job holds."""
-        heads = chain.from_iterable(self._store.head_pages(wait_keys.BLOCKED_IN_LINES, min(most or PAGE, PAGE)))
-        own = (head.blocked_on or "" for head in heads if tenant in (None, head.tenant))
-        keys = {*islice(own, most), *(job.order_key or "" for job in self.holding_lines(tenant, most))}
+    def _lines(self, keys: Iterable[str], tenant: str | None, cap: int | None) -> Iterator[LimitInfo]:
         for some in in_pages(keys):
             waiting = self._waiting(some, cap, tenant)
             fronts = self._store.line_ends(some, 1)
@@ -161,3 +198,7 @@ class LimitControl:
                 found, last = Counter(head.blocked_on for head in heads), {head.blocked_on: head for head in heads}
                 ranges = {key: (wait_keys.after(last[key].key), ranges[key][1]) for key in ranges if found[key] == PAGE}
         return waiting
+
+
+def _by_name(limits: list[LimitInfo]) -> list[LimitInfo]:
+    return sorted(limits, key=lambda each: (each.name, each.key or "", each.kind))

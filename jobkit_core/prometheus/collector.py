@@ -18,6 +18,7 @@ from jobkit_core.stores import Query
 
 UP = "jobkit_store_up"
 _UP = UP, "Whether the store answered this scrape."
+_MOST_KEYS = 20_000  # of limits, and as many lines. A scrape that times out loses every metric
 
 
 class StoreCollector(Collector):
@@ -84,7 +85,8 @@ def _of_queues(runtime: Runtime, totals: Totals) -> Iterator[Metric]:
 def _of_limits(runtime: Runtime) -> Iterator[Metric]:
     """A limit's keys are added up, as there may be any number of them."""
     labelled: dict[tuple[str, str], list[LimitInfo]] = {}
-    for each in runtime.jobs.limits():
+    sample = runtime.admin.limits.sample(None, _MOST_KEYS)
+    for each in sample.limits:
         labelled.setdefault((each.name, each.kind), []).append(each)
     family = partial(GaugeMetricFamily, labels=["limit", "kind"])
     blocked = family("jobkit_blocked_jobs", "Due jobs that wait for a limit, or for their turn in a line.")
@@ -99,6 +101,8 @@ def _of_limits(runtime: Runtime) -> Iterator[Metric]:
         else:
             size.add_metric([name, kind], next((each.n for each in keys if each.key is None), keys[0].declared_n))
     yield from (blocked, in_use, size, held)
+    meaning = "Whether limits have too many keys to read, so that their sums may be too low."
+    yield GaugeMetricFamily("jobkit_limits_partial", meaning, int(sample.is_partial))
 
 
 def _of_jobs_and_workers(runtime: Runtime) -> Iterator[Metric]:

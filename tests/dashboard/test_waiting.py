@@ -4,7 +4,9 @@ import logging
 import threading
 from dataclasses import dataclass
 
-from jobkit_core import Access, Concurrency, InOrder, job
+import pytest
+
+from jobkit_core import Access, Concurrency, InOrder, Rate, job
 from jobkit_core.dashboard.pages import limits
 from jobkit_core.testing import Clock
 from tests.dashboard.conftest import on_every_store, on_one_host, run
@@ -119,3 +121,39 @@ def test_backlogs_that_were_not_counted_to_their_end_say_so(mount, monkeypatch):
     kit.drain()
     for page in map(browser.get, ("/limits", "/tenants")):
         assert " 120+ " in page.rows[-1] and " 130 " in page.follow("Count for longer").rows[-1]
+
+
+@job(limits=[Rate(1, per=3600, key="tenant", name="api")])
+@dataclass
+class Call:
+    name: str = "call"
+
+
+@pytest.fixture
+def among_many_keys(mount, monkeypatch):
+    """Forty tenants have used their rate, and a page reads three keys."""
+    monkeypatch.setattr(limits, "_QUICK", limits._QUICK._replace(keys=3))
+    kit, browser = mount(handlers=[handler_for(Call)])
+    for tenant in range(40):
+        kit.jobs.for_tenant(f"t{tenant}").enqueue(Call())
+    kit.drain()
+    return kit, browser
+
+
+def test_of_too_many_keys_those_in_which_jobs_wait_are_shown(among_many_keys):
+    kit, browser = among_many_keys
+    for tenant in ("t7", "t8"):
+        kit.jobs.for_tenant(tenant).enqueue(Call())
+    kit.drain()
+    page = browser.get("/limits")
+    assert [row.split()[1] for row in page.rows[1:3]] == ["t7", "t8"]
+    assert "Not everything was counted" in page.text
+
+
+def test_a_blocked_job_links_to_its_own_key_among_too_many(among_many_keys):
+    kit, browser = among_many_keys
+    blocked = {f"t{tenant}": kit.jobs.for_tenant(f"t{tenant}").enqueue(Call()) for tenant in range(5)}
+    kit.drain()
+    for tenant, job_id in blocked.items():
+        (row,) = browser.get(f"/jobs/{job_id}").follow("The limit").rows
+        assert row.startswith(f"api {tenant} Rate, in any 1h 1 of 1 1 ")

@@ -128,8 +128,8 @@ def _jobs_and_workers(runtime: Runtime) -> Iterator[Check]:
     findings = [*needs_attention(runtime.admin, thorough=True), *expired_lately(runtime.admin)]
     for each in findings:
         yield Check(each.kind, "warning" if each.kind in _ONLY_WARNINGS else "problem", each.message, each.fix)
-    if blocking := [each for each in runtime.jobs.limits() if each.waiting]:
-        most, blocked = max(blocking, key=lambda each: each.waiting), sum(each.waiting for each in blocking)
+    if blocking := runtime.admin.limits.blocking():
+        most, blocked = blocking[0], sum(each.waiting for each in blocking)
         message = f"Limits and lines block {counted(blocked, 'job')}, the most behind {most.name!r}."
         yield Check("limits", "ok", f"{message} `jobkit limits` lists them.")
     if not runtime.admin.workers.live():

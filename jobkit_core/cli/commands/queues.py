@@ -29,7 +29,7 @@ def status() -> None:
     jobs, store, namespace = runtime.jobs, runtime.store.description, runtime.settings.namespace
     counts = {state: jobs.count(state=state) for state in State}
     queues, workers = jobs.queues(), jobs.workers()
-    blocking = sorted((each for each in jobs.limits() if each.waiting), key=lambda each: -each.waiting)
+    blocking = runtime.admin.limits.blocking()
     blocked = sum(each.waiting for each in blocking)
     findings = [*needs_attention(runtime.admin), *expired_lately(runtime.admin)]
     now = to_datetime(runtime.admin.now())

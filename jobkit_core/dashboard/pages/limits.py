@@ -1,11 +1,13 @@
 """What jobs compete for: limits with their keys, lines that a failed job holds, and each tenant's backlog."""
 
+from functools import partial
 from http import HTTPStatus
 from typing import NamedTuple
 
 from jobkit_core.dashboard.context import PageContext
 from jobkit_core.dashboard.forms import LimitChange, checked
 from jobkit_core.dashboard.messages import HttpError, Response
+from jobkit_core.model.ids import parse_id
 from jobkit_core.model.times import to_datetime
 
 _ROWS = 50
@@ -29,12 +31,17 @@ def _effort(ctx: PageContext) -> _Effort:
 
 
 def limits(ctx: PageContext) -> Response:
+    """With `job`, it shows only the key that blocks that job, for as long as one does."""
     name, effort, cap = ctx.request.query.first("name"), _effort(ctx), _SHALLOW
-    every = ctx.admin.limits.limits(ctx.admin.tenant, effort.keys, cap)
+    blocked = next((job for job in ctx.admin.get([parse_id(ctx.request.query.first("job"))]) if job.blocked_on), None)
+    blocker = blocked.blocked_on if blocked else None
+    read = partial(ctx.admin.limits.sample, ctx.admin.tenant, effort.keys, blocker=blocker)
+    every, has_more_keys = read(cap)
     if deep := sum(each.waiting >= cap for each in every):
-        cap = effort.jobs // deep
-        every = ctx.admin.limits.limits(ctx.admin.tenant, effort.keys, cap)
+        every, has_more_keys = read(cap := effort.jobs // deep)
     listed = [each for each in every if name in ("", each.name)]
+    if blocked and (limit := blocked.read_notes().get("limit")):
+        listed, has_more_keys = [each for each in listed if each.key == limit[1]], False
     rows, paging = ctx.paged(sorted(listed, key=lambda each: (each.name, each.key is not None, -each.waiting)), _ROWS)
     held = {each.held_by: each for each in sorted(listed, key=lambda each: -each.waiting) if each.held_by}
     failed = [job for page in ctx.admin.pages_by_id(list(held)[:_HELD_LINES_SHOWN]) for job in page]
@@ -45,7 +52,7 @@ def limits(ctx: PageContext) -> Response:
         keyed={limit.name for each in ctx.admin.registry.job_types for limit in each.options.limits if limit.key},
         lines=[(held[job.id], job) for job in ctx.infos(failed)],
         most_waiting=cap,
-        is_partial=len(every) >= effort.keys or any(each.waiting >= cap for each in every),
+        is_partial=has_more_keys or any(each.waiting >= cap for each in listed),
         is_thorough=effort is _THOROUGH,
         **paging,
     )

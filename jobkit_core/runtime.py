@@ -214,13 +214,14 @@ class Runtime(ForkAware):
             self.loops, deadlines, lambda: lease.is_stopping or stop_requested(), run_isolated
         )
         batch = batch or self.store.longest_batch
-        completer, notifier = Completer(self._build_writer(), lease.held, batch), Notifier()
+        writer = self._build_writer()
+        completer, notifier = Completer(writer, lease.held, batch), Notifier()
         slots = SlotPool(own.concurrency or 1, self.threads, self.loops, executor, completer.add)
 
         def room_downstream() -> int:
             return 0 if completer.is_behind else notifier.room
 
-        fetcher = Fetcher(claimer, slots, lease, room_downstream, batch, self.settings.poll_interval)
+        fetcher = Fetcher(claimer, slots, writer.followers, lease, room_downstream, batch, self.settings.poll_interval)
         services = self.settings, self.store, self.observers, self.wakeups
         return RunningWorker(*services, lease, claimer, fetcher, slots, completer, notifier, *self.build_maintenance())
 

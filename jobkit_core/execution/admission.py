@@ -71,7 +71,9 @@ class Admission:
         if error:
             if isinstance(error, UnknownField) and (put_back := self._leave_for_newer_code(job, error)):
                 return put_back
-        elif (permits or job.notes) and (put_back := await self._take(attempt, permits, on_loop)):
+        elif (permits or (job.notes and _has_a_start_to_store(job))) and (
+            put_back := await self._take(attempt, permits, on_loop)
+        ):
             self.release(attempt)
             return put_back
         attempt.started_at = self._now()

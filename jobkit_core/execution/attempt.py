@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 from jobkit_core.concurrency.threads import Loops
 from jobkit_core.execution.plans import Plan
+from jobkit_core.limits import lines
 from jobkit_core.limits.permits import Permit
 from jobkit_core.model import transitions
 from jobkit_core.model.job import Job, Notes
@@ -29,6 +30,7 @@ class PutBack(NamedTuple):
     delay: int = 0
     blocked_on: str | None = None  # the limit that it waits for
     notes: Notes | None = None
+    gives_up_turn: bool = False  # it was claimed behind another job of its line
 
 
 class Completion(Protocol):
@@ -59,6 +61,8 @@ class Attempt:
     decoded: Decoded | None = None
     permits: Sequence[Permit] = ()
 
+    followers: "deque[Attempt] | None" = None  # claimed behind it in its line. See `worker/followers.py`
+
     # For stopping it from another thread.
     stop_reason: Stop | None = None
     saw_stop: bool = False  # the handler was told, so it may have left its work unfinished
@@ -79,8 +83,9 @@ class Attempt:
         if job.token != self.job.token or ending is None:
             return None
         if isinstance(ending, Outcome):
-            return transitions.conclude(job, self.started_at or ending.at, ending)
+            return transitions.conclude(job, self.started_at or ending.at, ending, bool(self.followers))
         job = job.noted(**ending.notes) if ending.notes else job
+        job = lines.without_turn(job) if ending.gives_up_turn else job
         return transitions.put_back(job, ending.now, ending.delay, ending.blocked_on)
 
     @property

@@ -10,6 +10,7 @@ from functools import cache
 from jobkit_core.concurrency.forks import ForkAware
 from jobkit_core.concurrency.group_commit import GroupCommit
 from jobkit_core.concurrency.wakeups import Wakeups
+from jobkit_core.limits import lines
 from jobkit_core.limits.permits import Permit, PermitPool
 from jobkit_core.limits.unblocking import Unblocker
 from jobkit_core.limits.usage import KIND, OVERRIDE, Usage, override_keys, override_of, overrides_in
@@ -30,8 +31,9 @@ class Limiter(ForkAware):
     def __init__(self, store: Store, updater: Updater, wakeups: Wakeups) -> None:
         self._store = store
         self._wakeups = wakeups
+        self._updater = updater
         self._unblocker = Unblocker(store, updater)
-        self._audit_at, self._audit_from = 0, wait_keys.ALL_BLOCKED[0]
+        self._audit_at, self._audit_from = 0, {wait_keys.BLOCKED_BY_LIMITS: "", wait_keys.BLOCKED_IN_LINES: ""}
         super().__init__()
 
     def after_fork(self) -> None:
@@ -157,15 +159,26 @@ class Limiter(ForkAware):
         return overrides_in(self._store.read(KIND, keys)) if (keys := override_keys(limits)) else {}
 
     def _audit(self) -> None:
-        """Finds blocked jobs that no sweep is due for, as a worker crashed just after it had blocked them."""
-        heads = self._store.heads([(self._audit_from, wait_keys.BLOCKED_BY_LIMITS[1])], _KEYS_IN_AN_AUDIT)
-        keys = [head.blocked_on or "" for head in heads]
-        is_cut = len(keys) == _KEYS_IN_AN_AUDIT
-        self._audit_from = wait_keys.blocked_on(keys[-1])[1] if is_cut else wait_keys.ALL_BLOCKED[0]
+        """Finds blocked jobs that nothing else would free.
+
+        A worker may crash just after it has blocked them. One that was taken for dead may store a success that passes
+        no turn on, when the followers that it counts on are blocked again.
+        """
+        keys, order_keys = self._keys_to_audit()
         if keys:
-            known = [usage for usage in self.usages_of(self._store.read(KIND, set(keys))) if usage.blocked_since]
+            known = [usage for usage in self.usages_of(self._store.read(KIND, keys)) if usage.blocked_since]
             self.review(usage.entry for usage in known if usage.entry.due_at is None and usage.room > 0)
-            self._unblocker.unblock(dict.fromkeys(set(keys).difference(each.entry.key for each in known), PAGE))
+            self._unblocker.unblock(dict.fromkeys(keys.difference(each.entry.key for each in known), PAGE))
+        lines.pass_turns(self._store, self._updater, order_keys)
+
+    def _keys_to_audit(self) -> Iterator[set[str]]:
+        """The next few that block jobs: first of limits, then of lines."""
+        ranges = {whole: (resume_at or whole[0], whole[1]) for whole, resume_at in self._audit_from.items()}
+        heads = self._store.heads(list(ranges.values()), _KEYS_IN_AN_AUDIT)
+        for whole, (start, end) in ranges.items():
+            keys = [head.blocked_on or "" for head in heads if start <= head.key < end]
+            self._audit_from[whole] = wait_keys.blocked_on(keys[-1])[1] if len(keys) == _KEYS_IN_AN_AUDIT else ""
+            yield set(keys)
 
     def _is_known_full(self, wanted: Permit) -> bool:
         return not wanted.was_blocked and self._full_until.get(wanted.key, 0) > time.monotonic()

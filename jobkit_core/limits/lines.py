@@ -3,15 +3,18 @@
 The others are blocked on the line's key. Whenever a job joins or leaves a line it is stored `unsettled`, and settling
 gives the turn to the first. Two writers may each give it to another job, as when a transaction commits late. So a
 worker looks at the line after its claim, and runs the job only if no other has the turn or an earlier place.
+
+That check also makes it safe to give out turns early, which `claim_followers` does for a worker's prefetch.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import chain, takewhile
 
 from jobkit_core.model import positions
-from jobkit_core.model.job import ENQUEUED, PROCESSING, Job
-from jobkit_core.stores.contract import InLine, Jobs, Store, in_pages
-from jobkit_core.updater import Updater, write
+from jobkit_core.model.job import ENQUEUED, PROCESSING, SMALL_JOB, Job
+from jobkit_core.stores.contract import PAUSED_QUEUE, InLine, Jobs, Store, in_pages
+from jobkit_core.updater import Changed, Updater, write
 
 
 def place_at_the_back(store: Jobs, new: Iterable[Job]) -> None:
@@ -40,6 +43,51 @@ def disputed(store: Store, claimed: Iterable[Job]) -> set[str]:
     fronts = store.line_ends({job.order_key or "" for job in unsure}, 2) if unsure else {}
     undisputed = {front[0].job_id for front in fronts.values() if _is_undisputed(front)}
     return {job.id for job in unsure} - undisputed
+
+
+def claim_followers(store: Store, leaders: Sequence[Job], each: int) -> tuple[dict[str, list[Job]], list[Job]]:
+    """Claims up to `each` jobs behind every leader, under its token and with the turn. No leader may have ended.
+
+    Returns them by their leader's id. It also returns those that it claimed behind a job that it did not get.
+    """
+    by_line = {job.order_key or "": job for job in leaders}
+    behind = {
+        by_line[key].id: [job_id for _, job_id in rest]
+        for key, (first, *rest) in store.line_ends(by_line, 1 + each).items()
+        if rest and first.job_id == by_line[key].id
+    }
+    if not behind:
+        return {}, []
+    paused = {entry.key for entry in store.read(PAUSED_QUEUE)}
+    sizes = store.sizes(list(chain(*behind.values())))
+    small = {job.id: job for job in store.get([job_id for job_id, size in sizes.items() if size <= SMALL_JOB])}
+    claims = {
+        leader.id: list(_claims_behind(leader, map(small.get, behind[leader.id])))
+        for leader in leaders
+        if leader.id in behind and leader.queue not in paused
+    }
+    stored, losers = write(store, list(chain(*claims.values())))
+    lost = {job.id for job in losers}
+    followers = {
+        leader_id: list(takewhile(lambda job: job.id not in lost, (new for _, new in changes)))
+        for leader_id, changes in claims.items()
+    }
+    unbroken = {job.id for job in chain(*followers.values())}
+    return followers, [new for _, new in stored if new.id not in unbroken]
+
+
+def _claims_behind(leader: Job, line: Iterable[Job | None]) -> Iterator[Changed]:
+    """It stops at the first job that is not just like the leader and due, as its worker may not be the one for it."""
+    like_the_leader = leader.order_key, leader.name, leader.queue, leader.priority
+    for job in line:
+        if not job or (job.blocked_on, job.name, job.queue, job.priority) != like_the_leader:
+            return
+        if job.version > 1 and job.read_notes().get("crashes"):
+            return
+        claimed = job.copy()
+        claimed.state, claimed.blocked_on, claimed.position = PROCESSING, None, positions.with_turn(job.position or 0)
+        claimed.owner, claimed.token, claimed.started_at = leader.owner, leader.token, leader.started_at
+        yield job, claimed
 
 
 def without_turn(job: Job) -> Job:

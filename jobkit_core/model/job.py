@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from enum import StrEnum
+from functools import lru_cache
 from typing import Any, TypedDict, Unpack, cast
 
 from pydantic_core import from_json, to_json
@@ -36,6 +37,7 @@ MIN_PRIORITY, MAX_PRIORITY = -100, 100
 BATCH_NAME = "jobkit.batch"
 READY = "-"  # in a wait key, in place of what blocks the job
 SMALL_JOB = 2000  # characters. Limiting the number of such jobs bounds memory well enough
+_SHORT_NOTES = 300
 
 
 class Notes(TypedDict, total=False):
@@ -122,7 +124,7 @@ class Job:
     payload: str | None  # what the handler gets, where that is not `args`
 
     def copy(self) -> "Job":
-        return Job(*all_values(self))
+        return _copy(self)
 
     @property
     def is_batch(self) -> bool:
@@ -161,7 +163,10 @@ class Job:
         return job.noted(checkpoint=None) if job.notes else job
 
     def read_notes(self) -> Notes:
-        return cast(Notes, from_json(self.notes)) if self.notes else {}
+        """Other callers may get the same object, so change it only through `noted`."""
+        if not (text := self.notes):
+            return {}
+        return _short_notes(text) if len(text) < _SHORT_NOTES else cast(Notes, from_json(text))
 
     def read_headers(self) -> dict[str, Any]:
         return cast(dict[str, Any], from_json(self.headers)) if self.headers else {}
@@ -173,6 +178,12 @@ class Job:
         return changed
 
 
+@lru_cache(2048)
+def _short_notes(text: str) -> Notes:
+    """An attempt reads its job's notes several times, and the jobs of one line or limit have the same."""
+    return cast(Notes, from_json(text))
+
+
 def wait_key(blocked_on: str | None, queue: str, priority: int, tenant: str | None) -> str:
     """Sorts by what blocks the job, then by queue, highest priority and tenant. A queue's name may hold any text."""
     return f"{blocked_on or READY}{len(queue):03d}{queue}{MAX_PRIORITY - priority:03d}{tenant or ''}"
@@ -182,9 +193,13 @@ FIELDS = tuple(field.name for field in fields(Job))
 UPDATE_FIELDS = FIELDS[: FIELDS.index("name")]
 
 
-def _getter(names: tuple[str, ...]) -> Callable[[Job], tuple[Any, ...]]:
+def _getter(names: tuple[str, ...], into: str = "") -> Any:
     """Generated, as `dataclass` generates its methods. With `attrgetter`, a drain takes a twentieth longer."""
-    return cast(Callable[[Job], tuple[Any, ...]], eval(f"lambda job: (job.{', job.'.join(names)})"))
+    return eval(f"lambda job: {into}(job.{', job.'.join(names)})")
 
 
-all_values, update_values, fixed_values = map(_getter, (FIELDS, UPDATE_FIELDS, FIELDS[len(UPDATE_FIELDS) :]))
+_Values = Callable[[Job], tuple[Any, ...]]
+all_values: _Values = _getter(FIELDS)
+update_values: _Values = _getter(UPDATE_FIELDS)
+fixed_values: _Values = _getter(FIELDS[len(UPDATE_FIELDS) :])
+_copy: Callable[[Job], Job] = _getter(FIELDS, "Job")

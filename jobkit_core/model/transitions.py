@@ -32,6 +32,10 @@ LONGEST_UNSERVED_DELAY = 60 * SECOND
 HOLDS_A_LINE = "h"  # the `cause` of a failed job that holds its line starts with it
 WITH_ITS_BATCH = "Cancelled with its batch."  # retrying the batch retries the members that ended for this reason
 
+_ENDS_WITH_AN_ATTEMPT = Notes(cancel=None, cancelled_by=None, started=False, overdue=False, limit=None)
+_ENDS_WITH_A_WHOLE_ATTEMPT = _ENDS_WITH_AN_ATTEMPT | Notes(
+    crashes=0, crashed_with=None, crashed_in_isolation=False, interruptions=0
+)
 _KEEPS_CRASHING = ErrorInfo(
     "WorkerCrashed",
     f"The worker's process died {CRASHES_TO_FAIL} times while it ran this job, the last time with no other job "
@@ -111,23 +115,28 @@ def move(job: Job, state: str, now: int, error: ErrorInfo | None = None, **detai
     return moved
 
 
-def conclude(job: Job, started_at: int, outcome: Outcome) -> Job:
-    """Stores an attempt's outcome. A cancel that was accepted while it ran has the last word."""
+def conclude(job: Job, started_at: int, outcome: Outcome, is_followed: bool = False) -> Job:
+    """Stores an attempt's outcome. A cancel that was accepted while it ran has the last word.
+
+    `is_followed` says that the next job of its line has the turn already, so a success need not pass it on.
+    """
     state, reason, actor, keeps_key = outcome.state, outcome.reason, None, False
     if job.notes or outcome.notes:
         notes = job.read_notes()
-        changes = Notes(waits_for=None) | (outcome.notes or {})
-        changes |= Notes(cancel=None, cancelled_by=None, started=False, overdue=False, limit=None)
-        if not outcome.interrupted:
-            changes |= Notes(crashes=0, crashed_with=None, crashed_in_isolation=False, interruptions=0)
-        expires_at = (notes | changes).get("expires_at")
+        cleared = _ENDS_WITH_AN_ATTEMPT if outcome.interrupted else _ENDS_WITH_A_WHOLE_ATTEMPT
+        if outcome.notes or "waits_for" in notes or not notes.keys().isdisjoint(cleared):
+            job = job.noted(**Notes(waits_for=None) | (outcome.notes or {}) | cleared)
+        else:
+            job = job.copy()
+        expires_at = job.read_notes().get("expires_at") if state in (SCHEDULED, ENQUEUED) else None
         if cancel := notes.get("cancel"):
             state, reason, actor = CANCELLED, cancel, notes.get("cancelled_by")
-        elif expires_at and state in (SCHEDULED, ENQUEUED) and outcome.at + outcome.delay > expires_at:
+        elif expires_at and outcome.at + outcome.delay > expires_at:
             state, reason = CANCELLED, f"It expires at {readable(expires_at)}, before its next attempt could begin."
         keeps_key = notes.get("key_until") == "finished"
-        job = job.noted(**changes)
-        if job.position is not None:
+        if is_followed and state == SUCCEEDED:
+            job.order_key = job.position = None
+        elif job.position is not None:
             job.position = positions.with_turn_kept(job.position)
     moved = _entered(job, state, outcome.at)
     if not keeps_key:

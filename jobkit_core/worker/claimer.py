@@ -2,7 +2,8 @@
 
 import sys
 import time
-from collections.abc import Collection
+from collections import deque
+from collections.abc import Collection, Container
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
@@ -19,6 +20,8 @@ from jobkit_core.worker.lease import Lease
 from jobkit_core.worker.picker import Picker
 from jobkit_core.worker_registry import WorkerRegistry
 from jobkit_core.workflows.settling import Workflows
+
+_FEWEST_FOLLOWERS, _MOST_FOLLOWERS = 10, 64  # in one line
 
 
 class Isolation(Enum):
@@ -52,8 +55,8 @@ class Claimer:
         self._has_handlers = self._has_handlers or bool(self._plans.names)  # one may be added late
         return self._has_handlers
 
-    def claim(self, wanted: int) -> list[Attempt] | None:
-        """Returns `None` if there was nothing to claim."""
+    def claim(self, wanted: int, followers: int = 0, quick_names: Container[str] = ()) -> list[Attempt] | None:
+        """Returns `None` if there was nothing to claim. Jobs with `quick_names` may bring that many `followers`."""
         if not (self.has_handlers and (wanted := min(wanted, self.most - self.claimed))):
             return None
         lease = self._lease
@@ -70,8 +73,12 @@ class Claimer:
                 for job in jobs
                 if (plan := usual[job.name])
             ]
-            lease.held.update(attempts)
-            self.claimed += len(attempts)
+            # Followers do not wait for their tenant's turn, so they are taken only when no other job is ready.
+            room = min(followers, self.most - self.claimed - len(attempts)) if self.picker.took_the_last else 0
+            leaders = [each for each in attempts if each.job.order_key and each.job.name in quick_names] if room else []
+            behind = self._claim_followers(leaders, room, token) if leaders else []
+            lease.held.update(attempts, behind)
+            self.claimed += len(attempts) + len(behind)
             if len(attempts) < len(jobs):
                 self._leave_to_others([job for job in jobs if not usual[job.name]], token)
         finally:
@@ -94,13 +101,28 @@ class Claimer:
         """Leaves out the jobs whose turn in their line is disputed, and blocks them again."""
         if not (disputed := lines.disputed(self._store, jobs)):
             return jobs
+        self._block([job for job in jobs if job.id in disputed], token)
+        return [job for job in jobs if job.id not in disputed]
+
+    def _claim_followers(self, leaders: list[Attempt], room: int, token: str) -> list[Attempt]:
+        """A few long runs cost less than many short ones, as the last job of each passes its turn on as usual."""
+        each = min(max(_FEWEST_FOLLOWERS, room // len(leaders)), _MOST_FOLLOWERS, room)
+        leaders = leaders[: room // each]
+        followers, out_of_turn = lines.claim_followers(self._store, [leader.job for leader in leaders], each)
+        self._block(out_of_turn, token)
+        for leader in leaders:
+            if jobs := followers.get(leader.job.id):
+                usual = self._plan_for(leader.job.name) or leader.plan
+                leader.followers = deque(Attempt(job, self._own_plan(job, usual), leader.start_by) for job in jobs)
+        return [follower for leader in leaders for follower in leader.followers or ()]
+
+    def _block(self, jobs: list[Job], token: str) -> None:
         now = self._store.now()
 
         def block(job: Job) -> Job | None:
             return transitions.put_back(lines.without_turn(job), now) if job.token == token else None
 
-        self._workflows.settle(self._updater.apply((job for job in jobs if job.id in disputed), block, wait=False))
-        return [job for job in jobs if job.id not in disputed]
+        self._workflows.settle(self._updater.apply(jobs, block, wait=False))
 
     def _own_plan(self, job: Job, plan: Plan) -> Plan:
         """A job may have its own timeout, or be a suspect that needs a process of its own."""

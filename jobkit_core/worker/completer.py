@@ -20,6 +20,7 @@ from jobkit_core.model.job import ENQUEUED, FAILED, FINISHED, SUCCEEDED, Job
 from jobkit_core.model.transitions import Outcome
 from jobkit_core.stores import PAGE_BYTES, Store
 from jobkit_core.updater import LOCKED_PAUSE, Changed, reapply
+from jobkit_core.worker.followers import Followers
 from jobkit_core.workflows.settling import Workflows
 
 _MOST_FOLLOW_UPS = 5
@@ -43,6 +44,7 @@ class EndingWriter:
 
     def __post_init__(self) -> None:
         self.statistics = StatisticsBuffer(self._store)
+        self.followers = Followers()
 
     def write(self, attempts: Sequence[Attempt]) -> tuple[FollowUp, list[Attempt]]:
         """Also returns the attempts to try again. One that has lost its job is dropped."""
@@ -59,6 +61,8 @@ class EndingWriter:
             again += [attempt for attempt in attempts if by_id[attempt.job.id] is not attempt]
         jobs = [new for _, new in changes]
         self._wakeups.stored(jobs)
+        if in_lines := [each for each in by_id.values() if each.job.order_key and each not in again]:
+            self.followers.move_up(in_lines, jobs)
         self._count(jobs, by_id)
         observed = []
         if self._observers.watch_changes(jobs):  # nobody was told of a claim that never started

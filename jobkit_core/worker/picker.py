@@ -2,7 +2,7 @@
 
 import heapq
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import count, islice
 from operator import attrgetter, itemgetter
@@ -55,7 +55,7 @@ class Picker:
         is_alone = bool(jobs) and len(found) == len(found[0].heads) == 1
         if found:
             self._lone_queue = jobs[0].queue if is_alone else None
-        self.took_the_last = is_alone and len(jobs) < claim.limit
+        self.took_the_last = bool(jobs) and len(found) == 1 and _is_emptied(found[0], jobs, claim.limit)
         return jobs
 
     def _take(self, queue: QueueHeads, claim: Claim, floor: int) -> list[Job]:
@@ -97,6 +97,14 @@ class Picker:
         served = [key for key in keys if key in shares]
         self._turns.have_served(keys[: keys.index(served[-1]) + 1] if served else keys, level)
         return in_turns(shares[key] for key in served)
+
+
+def _is_emptied(queue: QueueHeads, claimed: list[Job], limit: int) -> bool:
+    """It is known only where one claim asked all of the queue's tenants, and each had less than its share."""
+    heads = queue.heads
+    if queue.is_cut or heads[0].level != heads[-1].level:
+        return False
+    return max(Counter(map(attrgetter("tenant"), claimed)).values()) < limit // len(heads)
 
 
 def _oldest_first(jobs: list[Job]) -> list[Job]:

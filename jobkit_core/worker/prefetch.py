@@ -11,6 +11,7 @@ from jobkit_core.stores import PAGE_BYTES
 
 _SHORTEST_WINDOW, _LONGEST_WINDOW = 0.1, 2.0
 _MOST_BATCHES = 3
+_WINDOWS_OF_FOLLOWERS, _MOST_FOLLOWERS = 5, 10_000
 _MOST_BYTES = 2 * PAGE_BYTES  # one page is worked on while the next is on its way
 
 
@@ -41,6 +42,11 @@ class Prefetch:
         while self._finished and self._finished[0][0] < now - self.window:
             self._recent -= self._finished.popleft()[1]
         return max(self._concurrency, min(self._recent, self._most))
+
+    def room_for_followers(self, held: int) -> int:
+        """For one claim. A line moves up by one job for each commit, so its followers wait longer than other jobs."""
+        most = min(_WINDOWS_OF_FOLLOWERS * (self._recent - self._concurrency), _MOST_FOLLOWERS)
+        return max(0, min(most - held, self._most))
 
 
 class Backlog:

@@ -140,7 +140,7 @@ class RunningWorker:
         self._listener.stop()
         for loop in self._loops:
             loop.stop()
-        self.fetcher.hand_back(self.slots.take_back())
+        self.fetcher.hand_back_prefetched()
         log.info("Worker %s is stopping, with %d jobs running", self.id, self.slots.busy)
 
     def begin_stop(self) -> None:

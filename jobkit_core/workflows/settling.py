@@ -155,7 +155,7 @@ class _Settling:
     def _changed_since(self, losers: Sequence[Job]) -> list[Job]:
         """Reads jobs again after their write lost. If one has not changed, its row must be locked."""
         versions = {job.id: job.version for job in losers}
-        current = self._store.get(versions)
+        current = self._store.get(versions) if losers else []
         if any(job.version == versions[job.id] for job in current):
             raise _Locked
         return current

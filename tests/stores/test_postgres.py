@@ -125,3 +125,28 @@ def test_a_caller_does_not_wait_for_the_wake_up_that_it_sends(make_kit, postgres
     monkeypatch.undo()
     kit.jobs.enqueue(Task())
     assert kit.drain() == 3
+
+
+@pytest.mark.parametrize("notify", [True, False])
+def test_a_commit_that_fails_is_not_taken_for_a_stored_job(make_kit, engine, notify):
+    kit = make_kit(notify=notify, store_timeout=1)
+    kit.jobs.count()
+    with engine.begin() as connection:
+        connection.exec_driver_sql(
+            "CREATE FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN RAISE disk_full; END $$; "
+            "CREATE CONSTRAINT TRIGGER at_commit AFTER INSERT ON jobkit_jobs INITIALLY DEFERRED "
+            "FOR EACH ROW WHEN (new.queue = 'refused') EXECUTE FUNCTION refuse()"
+        )
+    with pytest.raises(StoreUnavailable, match="disk_full"):
+        kit.jobs.enqueue(Task(), queue="refused")
+    kit.jobs.enqueue(Task())
+    assert kit.drain() == 1
+
+
+def test_a_connection_keeps_a_bounded_number_of_prepared_statements(make_kit, monkeypatch):
+    monkeypatch.setattr("jobkit_core.stores.sql.postgres.statements._MOST_PREPARED", 3)
+    kit = make_kit()
+    for _ in range(2):
+        kit.jobs.enqueue_many([Task("x" * 500_000)] * 8)  # more than a socket takes at once
+        assert kit.drain() == 8
+    assert kit.runtime.store._connections.fetch("SELECT count(*) FROM pg_prepared_statements") == [(3,)]

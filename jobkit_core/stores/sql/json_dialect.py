@@ -6,6 +6,7 @@ A method that ends in `_sql` and takes a `shape` builds its statement for rows t
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import starmap
 from operator import itemgetter
@@ -37,6 +38,15 @@ class Result(Protocol):
     def rowcount(self) -> int: ...
 
     def fetchall(self) -> Sequence[Any]: ...
+
+
+@dataclass(slots=True)
+class Fetched:
+    rows: list[Any]
+    rowcount: int
+
+    def fetchall(self) -> list[Any]:
+        return self.rows
 
 
 Run = Callable[[str, dict[str, Any]], Result]

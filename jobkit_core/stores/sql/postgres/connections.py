@@ -4,8 +4,8 @@ import math
 import time
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
-from functools import cached_property, lru_cache, partial
+from contextlib import contextmanager, suppress
+from functools import partial
 from operator import attrgetter
 from pathlib import Path
 from selectors import EVENT_READ, DefaultSelector
@@ -14,7 +14,7 @@ from typing import Any
 
 import psycopg
 from psycopg.pq import TransactionStatus
-from sqlalchemy import URL, Connection, event, func, select, text
+from sqlalchemy import URL, Connection, event, func, select
 from sqlalchemy.dialects.postgresql.psycopg import PGDialect_psycopg
 from sqlalchemy.exc import DBAPIError
 
@@ -26,9 +26,9 @@ from jobkit_core.stores.pool import LONGEST_WAIT, ConnectionPool
 from jobkit_core.stores.retries import Fault, T
 from jobkit_core.stores.sql.engines import close_unused, pooled_engine
 from jobkit_core.stores.sql.generic.connections import Connections
-from jobkit_core.stores.sql.json_dialect import Result, Run
+from jobkit_core.stores.sql.json_dialect import Run
 from jobkit_core.stores.sql.postgres.floor import Floor
-from jobkit_core.stores.sql.postgres.timeouts import TimedConnection
+from jobkit_core.stores.sql.postgres.statements import DirectConnection
 
 CLOCK = "CAST(extract(epoch FROM clock_timestamp()) * 1000000 AS bigint)"
 
@@ -44,7 +44,6 @@ _INDEX_PLANS_ONLY = (
     "SELECT set_config(name, 'lz4', false) FROM pg_settings "
     "WHERE name = 'default_toast_compression' AND 'lz4' = ANY(enumvals)"
 )
-_NO_TRANSACTION = nullcontext()
 _ADDRESS = ("host", "hostaddr", "port")
 _OLDEST = 12  # for plan_cache_mode
 _ENCODINGS = ("UTF8", "SQL_ASCII")  # the second stores bytes as they come
@@ -76,51 +75,6 @@ _KEEPALIVES = {"keepalives_idle": 30, "keepalives_interval": 10, "keepalives_cou
 _OPTIONS_OF_OTHER_DRIVERS = ("prepared_statement_cache_size", "statement_cache_size", "async_fallback", "pgbouncer")
 
 
-class _Connection(TimedConnection):
-    pooled = False
-    _awaits_reply = False
-
-    def check(self) -> None:
-        self.discard_reply()
-        self.execute("", prepare=False)
-
-    def run(self, statement: str, values: dict[str, Any]) -> Result:
-        """The rows are good until the next call."""
-        return self._cursor.execute(_pyformat(statement), values)
-
-    @cached_property
-    def _cursor(self) -> psycopg.Cursor[Any]:
-        """A cursor remembers how to convert each type, and a new one would have to look that up again."""
-        return self.cursor(binary=True)
-
-    def send(self, statement: str) -> None:
-        """It does not wait for the reply. A broken connection shows at its next use."""
-        with suppress(psycopg.OperationalError):
-            self.pgconn.send_query(statement.encode())
-            self._awaits_reply = True
-
-    def is_busy_after(self, seconds: float) -> bool:
-        """Reads the reply to `send`, and tells whether the server kept silent for that long."""
-        with suppress(psycopg.OperationalError):
-            while self._awaits_reply:
-                if not self.pgconn.is_busy():
-                    self._awaits_reply = self.pgconn.get_result() is not None
-                    continue
-                self.pgconn.consume_input()
-                if self.pgconn.is_busy() and not (seconds and self._is_readable_within(seconds)):
-                    return True
-        return False
-
-    def discard_reply(self) -> None:
-        if self._awaits_reply and self.is_busy_after(self.retrier.remaining):
-            raise self.give_up()
-
-    def _is_readable_within(self, seconds: float) -> bool:
-        with DefaultSelector() as selector:
-            selector.register(self, EVENT_READ)
-            return bool(selector.select(seconds))
-
-
 class PostgresConnections(Connections):
     """Two pools that grow on demand, so that a heartbeat never waits for a connection."""
 
@@ -133,7 +87,7 @@ class PostgresConnections(Connections):
         hosts = _listed(_connection_parameters(self.url), "host")
         addresses = max(2, len(hosts))  # even one host's name may have several
         limits = {"retrier": self.retrier, "addresses": addresses}
-        self._connection_class: type[_Connection] = type("Connection", (_Connection,), limits)
+        self._connection_class: type[DirectConnection] = type("Connection", (DirectConnection,), limits)
         self.engine = pooled_engine(
             "postgresql+psycopg://",
             creator=partial(self._connect, "SET jit = off", prepare=False),
@@ -144,7 +98,7 @@ class PostgresConnections(Connections):
         # A process that is cut off in a transaction would keep its locks until the server's keepalive, for hours.
         abandoned = f"SET idle_in_transaction_session_timeout = {math.ceil(self.settings.store_timeout * 1000)}"
         connect = partial(self._connect, f"{abandoned}; {_INDEX_PLANS_ONLY}", prepare=True)
-        self._writes = ConnectionPool(connect, _Connection.check, _Connection.close)
+        self._writes = ConnectionPool(connect, DirectConnection.check, DirectConnection.close)
 
     @staticmethod
     def describe(url: URL, folder: Path) -> str:
@@ -167,10 +121,18 @@ class PostgresConnections(Connections):
 
     def _write_once(self, work: Callable[[Run], T], atomic: bool, written: Sequence[Job]) -> T:
         """Straight on the driver, as SQLAlchemy's share of a single insert would be a third of its time."""
+        states = set(map(_state, written)) if written else ()
+        wakes = ENQUEUED in states or SCHEDULED in states
         connection = self._take()
         try:
-            connection.discard_reply()
-            with connection.transaction() if atomic else _NO_TRANSACTION:
+            if atomic:
+                connection.discard_reply()
+                with connection.transaction():
+                    answer = work(connection.run)
+            elif wakes and connection.can_follow_up and not self._is_burst():
+                wakes = False
+                answer = work(partial(connection.run, follow_up=self._notification()))
+            else:
                 answer = work(connection.run)
         except BaseException as error:
             is_idle = connection.pgconn.transaction_status == TransactionStatus.IDLE
@@ -179,10 +141,9 @@ class PostgresConnections(Connections):
                 self.close()
             self._writes.put(connection)
             raise
-        states = set(map(_state, written))
         if ENQUEUED in states:
             self.floor.lower_for(written)
-        if (ENQUEUED in states or SCHEDULED in states) and (notification := self._notification()):
+        if wakes and (notification := self._notification()):
             connection.send(notification)  # nobody waits for it, or hears if it fails
         self._writes.put(connection)
         return answer
@@ -196,9 +157,12 @@ class PostgresConnections(Connections):
         if connection.info.pop(_NOTIFIES, False) and (notification := self._notification()):
             connection.exec_driver_sql(notification)
 
+    def _is_burst(self) -> bool:
+        return time.monotonic() - self._written_at < _NOTIFY_INTERVAL
+
     def _notification(self) -> str | None:
-        now = time.monotonic()
-        is_burst, self._written_at = now - self._written_at < _NOTIFY_INTERVAL, now
+        is_burst = self._is_burst()
+        now = self._written_at = time.monotonic()
         if not self.settings.notify or now < self._silent_until:
             return None
         if not is_burst:
@@ -257,7 +221,7 @@ class PostgresConnections(Connections):
             return Fault.REFUSED, f"{said}. Check the user, password and database name in url."
         return Fault.AWAY, f"{said}. {advice.CHECK_SERVER}"
 
-    def _take(self) -> _Connection:
+    def _take(self) -> DirectConnection:
         """Skips a connection that is still running a NOTIFY, so that the next write does not wait for it."""
         connection = self._writes.take()
         if not connection.is_busy_after(LONGEST_WAIT if self._writes.is_quiet else 0):
@@ -267,7 +231,7 @@ class PostgresConnections(Connections):
         finally:
             self._writes.put(connection)
 
-    def _connect(self, session_settings: str, *, prepare: bool) -> _Connection:
+    def _connect(self, session_settings: str, *, prepare: bool) -> DirectConnection:
         defaults = {
             **_KEEPALIVES,
             "connect_timeout": math.ceil(self.retrier.remaining),
@@ -285,7 +249,7 @@ class PostgresConnections(Connections):
             connection.pooled = served_by != connection.pgconn.backend_pid
             if session_settings and not connection.pooled:
                 connection.execute(session_settings.encode())
-                connection.prepare_threshold = 0 if prepare else None
+                connection.prepares = prepare
         except BaseException:
             connection.close()
             raise
@@ -313,11 +277,6 @@ def _check_server(info: psycopg.ConnectionInfo) -> None:
         raise ConfigurationError(
             f"The database's encoding is {encoding}, which cannot hold every job. Use one with ENCODING 'UTF8'."
         )
-
-
-@lru_cache(256)
-def _pyformat(statement: str) -> bytes:
-    return str(text(statement).compile(dialect=PGDialect_psycopg(paramstyle="pyformat"))).encode()
 
 
 def _connection_parameters(url: URL) -> dict[str, Any]:

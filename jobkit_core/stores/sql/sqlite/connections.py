@@ -8,7 +8,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from weakref import WeakSet
@@ -23,7 +22,7 @@ from jobkit_core.settings import Settings
 from jobkit_core.stores.formats import missing_schema
 from jobkit_core.stores.retries import Fault, T
 from jobkit_core.stores.sql.generic.connections import Connections
-from jobkit_core.stores.sql.json_dialect import Result, Run
+from jobkit_core.stores.sql.json_dialect import Fetched, Result, Run
 
 # SQLite's own wait for a lock backs off to 100 ms, and would lose every race to a busy writer.
 _LOCK_WAIT = 0.005
@@ -41,15 +40,6 @@ _SETTINGS = (
     "wal_autocheckpoint = 0",
     f"journal_size_limit = {_LOG_BYTES}",  # so that the file is larger only while the log is
 )
-
-
-@dataclass(slots=True)
-class _Fetched:
-    rows: list[Any]
-    rowcount: int
-
-    def fetchall(self) -> list[Any]:
-        return self.rows
 
 
 class SqliteConnections(Connections, ForkAware):
@@ -195,7 +185,7 @@ class SqliteConnections(Connections, ForkAware):
         writer = self._take_writer()
         try:
             cursor = writer.execute(statement, parameters)
-            fetched = _Fetched(cursor.fetchall(), cursor.rowcount)
+            fetched = Fetched(cursor.fetchall(), cursor.rowcount)
             self._checkpoint_if_due(writer)
             return fetched
         finally:

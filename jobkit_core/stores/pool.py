@@ -73,7 +73,7 @@ class ConnectionPool(ForkAware, Generic[C]):
         self._idle, self._lent = [], {}
         self._lock = threading.Lock()
         self._returned = threading.Condition(self._lock)
-        self._callers = 0
+        self._callers = self._patient = 0
         self._load = self._load_updated_at = 0.0
         self._is_sweeping = False
 
@@ -86,15 +86,18 @@ class ConnectionPool(ForkAware, Generic[C]):
         return len(self._lent)
 
     def take(self, *, wait: bool = True) -> C:
-        if wait and not self._idle and (patience := getattr(_thread, "patience", float)()):
-            with self._lock:  # not yet as a caller, since this wait is no reason for the pool to grow
-                self._returned.wait_for(lambda: self._idle or not self._callers, patience)
-                wait = bool(self._idle)
+        patience = wait and not self._idle and getattr(_thread, "patience", float)()
         try:
             with self._lock:
-                self._update_load(+1)
-                if wait and not self._idle and self.is_quiet:
-                    self._returned.wait_for(lambda: self._idle or self._callers == 1, LONGEST_WAIT)
+                if patience:
+                    self._wait_patiently(patience)
+                else:
+                    self._update_load(+1)
+                    if wait and not self._idle and self.is_quiet:
+                        self._returned.wait_for(lambda: self._idle or self._callers == 1, LONGEST_WAIT)
+                    elif wait and 0 < len(self._idle) <= self._patient:
+                        # A thread that calls in a loop would always be back before the one that it woke could run.
+                        self._returned.wait(LONGEST_WAIT)
                 pooled = self._idle.pop() if self._idle else None
             pooled = self._usable(pooled)
         except BaseException:
@@ -137,6 +140,15 @@ class ConnectionPool(ForkAware, Generic[C]):
             self._idle = [each for each in self._idle if each not in unused]
         for pooled in unused:
             self._close(pooled.connection)
+
+    def _wait_patiently(self, seconds: float) -> None:
+        """It counts as a caller only afterwards, since this wait is no reason for the pool to grow."""
+        self._patient += 1
+        try:
+            self._returned.wait_for(lambda: self._idle or not self._callers, seconds)
+        finally:
+            self._patient -= 1
+            self._update_load(+1)
 
     def _usable(self, pooled: _Pooled[C] | None) -> _Pooled[C]:
         now = time.monotonic()

@@ -161,3 +161,20 @@ def test_whatever_fails_a_connection_has_one_user_and_is_closed_once(monkeypatch
         list(threads.map(use, range(1000)))
     eventually(lambda: len(opened) - len(closed) <= 1)
     assert len(set(closed)) == len(closed)
+
+
+def test_a_thread_that_calls_in_a_loop_lets_a_patient_one_have_its_turn(monkeypatch):
+    monkeypatch.setattr(pools, "LONGEST_WAIT", PATIENCE)
+    pool, users = pools.ConnectionPool(object, bool, bool), []
+
+    def use_patiently():
+        pools.share_connections(lambda: PATIENCE)
+        users.append(connection := pool.take())
+        pool.put(connection)
+
+    first = pool.take()
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(use_patiently)
+        eventually(lambda: pool._patient)
+        pool.put(first)
+        assert (pool.take(), users) == (first, [first])

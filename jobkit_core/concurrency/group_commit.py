@@ -4,7 +4,6 @@ import asyncio
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -20,7 +19,7 @@ Result = TypeVar("Result")
 @dataclass(slots=True)
 class _Request:
     item: Any
-    future: "Future[Any] | asyncio.Future[Any]"
+    done: "threading.Lock | asyncio.Future[None]"  # a thread waits to get the lock, which costs less than a future
     result: Any = None
     error: Exception | None = None
 
@@ -41,16 +40,19 @@ class GroupCommit(ForkAware, Generic[Item, Result]):
     async def submit(self, item: Item, on_loop: bool) -> Result:
         """A sync caller that finds no commit under way runs its own. All others wait for a background thread."""
         notice_fork()
-        future: Any = None
+        request = None
         with self._lock:
             was_idle, self._is_busy = not self._is_busy, True
             if on_loop or not was_idle:
-                future = asyncio.get_running_loop().create_future() if on_loop else Future()
-                self._waiting.append(_Request(item, future))
-        if future:
+                done: Any = asyncio.get_running_loop().create_future() if on_loop else _held_lock()
+                self._waiting.append(request := _Request(item, done))
+        if request:
             if was_idle:
                 self._start_serving()
-            result: Result = await future if on_loop else future.result()
+            await done if on_loop else done.acquire()
+            if request.error:
+                raise request.error
+            result: Result = request.result
             return result
         try:
             return self._commit([item])[0]
@@ -103,24 +105,26 @@ class GroupCommit(ForkAware, Generic[Item, Result]):
         _reply(requests)
 
 
+def _held_lock() -> threading.Lock:
+    lock = threading.Lock()
+    lock.acquire()
+    return lock
+
+
 def _reply(requests: list[_Request]) -> None:
     """Wakes each event loop once, however many of its tasks are waiting."""
-    by_loop: defaultdict[asyncio.AbstractEventLoop, list[_Request]] = defaultdict(list)
+    by_loop: defaultdict[asyncio.AbstractEventLoop, list[asyncio.Future[None]]] = defaultdict(list)
     for request in requests:
-        if isinstance(request.future, asyncio.Future):
-            by_loop[request.future.get_loop()].append(request)
+        if isinstance(request.done, asyncio.Future):
+            by_loop[request.done.get_loop()].append(request.done)
         else:
-            _resolve([request])
-    for loop, waiting in by_loop.items():
+            request.done.release()
+    for loop, futures in by_loop.items():
         with suppress(RuntimeError):  # the loop has closed
-            loop.call_soon_threadsafe(_resolve, waiting)
+            loop.call_soon_threadsafe(_resolve, futures)
 
 
-def _resolve(requests: list[_Request]) -> None:
-    for request in requests:
-        if request.future.cancelled():
-            continue
-        if request.error:
-            request.future.set_exception(request.error)
-        else:
-            request.future.set_result(request.result)
+def _resolve(futures: list[asyncio.Future[None]]) -> None:
+    for future in futures:
+        if not future.cancelled():
+            future.set_result(None)

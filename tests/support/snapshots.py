@@ -15,13 +15,14 @@ from jobkit_core import Concurrency, JobKit, Rate, Recurring
 from jobkit_core.stores.contract import JournalItem
 from jobkit_core.stores.formats import FORMAT
 from jobkit_core.stores.suite import claim_of
+from tests.support import snapshot_features
 from tests.support.kits import Task, handler_for
 from tests.support.postgres import PostgresServer
 from tests.support.servers import MongoServer, MySqlServer, RedisServer
 from tests.support.sql import sync_url
 
 FOLDER = Path(__file__).parents[1] / "stores"
-A_CENTURY = 100 * 365 * 24 * 3600
+FEATURES = "features-"  # begins the names of a format's second set of files
 DEFAULTS = {"retries": 0, "limits": [Concurrency(5), Rate(1000, per=24 * 3600)]}
 
 
@@ -44,7 +45,7 @@ def fill(kit):
     with jobs.for_tenant("acme").batch() as batch:
         batch.enqueue(Task("enqueued"), queue="paused", priority=5, correlation_id="request")
         batch.then(Task("awaiting"))
-    jobs.enqueue(Task("scheduled"), delay=A_CENTURY, unique_key="later")
+    jobs.enqueue(Task("scheduled"), delay=snapshot_features.A_CENTURY, unique_key="later")
     jobs.pause_queue("paused")
     jobs.add_recurring(Recurring("nightly", Task("nightly"), cron="0 3 * * *", timezone="Europe/Paris"))
     jobs.pause_recurring("nightly")
@@ -143,24 +144,29 @@ def recorded_formats():
     return sorted(int(folder.name.removeprefix("format")) for folder in FOLDER.glob("format*"))
 
 
-def load(format, url):
+def load(format, url, prefix=""):
     kind = next(filter(url.startswith, KINDS))
-    KINDS[kind][1](url, json.loads((FOLDER / f"format{format}" / f"{kind}.json").read_text()))
+    KINDS[kind][1](url, json.loads((FOLDER / f"format{format}" / f"{prefix}{kind}.json").read_text()))
 
 
-def _record(kind, url):
-    with closing(JobKit(url=url, handlers=[handler_for(Task, run)], defaults=DEFAULTS, store_timeout=100)) as kit:
-        fill(kit)
+def _record(kind, url, prefix):
+    fill_store, options = {
+        "": (fill, {"handlers": [handler_for(Task, run)], "defaults": DEFAULTS}),
+        FEATURES: (snapshot_features.fill, {"handlers": snapshot_features.handlers([])}),
+    }[prefix]
+    with closing(JobKit(url=url, store_timeout=100, **options)) as kit:
+        fill_store(kit)
         text = json.dumps(KINDS[kind][0](url, kit.runtime.store), indent=1)
-    (FOLDER / f"format{FORMAT}").mkdir(exist_ok=True)
+    (folder := FOLDER / f"format{FORMAT}").mkdir(exist_ok=True)
     # Tracebacks name this machine's folders.
-    (FOLDER / f"format{FORMAT}" / f"{kind}.json").write_text(text.replace(str(FOLDER.parents[1]), "/app") + "\n")
+    (folder / f"{prefix}{kind}.json").write_text(text.replace(str(FOLDER.parents[1]), "/app") + "\n")
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
-        _record("sqlite", f"sqlite:///{folder}/jobs.db")
     servers = {"postgres": PostgresServer, "mysql": MySqlServer, "redis": RedisServer, "mongo": MongoServer}
-    for kind, make in servers.items():
-        with make() as server:
-            _record(kind, server.url())
+    for prefix in ("", FEATURES):
+        with tempfile.TemporaryDirectory() as temporary:
+            _record("sqlite", f"sqlite:///{temporary}/jobs.db", prefix)
+        for kind, make in servers.items():
+            with make() as server:
+                _record(kind, server.url(), prefix)

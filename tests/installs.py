@@ -21,8 +21,9 @@ WITHOUT_A_WHEEL = {("3.14t", "postgres")}  # psycopg-binary has no free-threaded
 PROBE = Path(__file__).parent / "support" / "alone.py"
 ON_THE_LOWEST = (
     "adapters/test_fastapi.py adapters/test_flask.py enqueue/test_outbox.py enqueue/test_sessions.py model "
-    "serialization test_registry.py dashboard/test_mounting.py dashboard/test_security.py stores/test_contract.py "
-    "stores/test_redis.py test_otel.py test_prometheus.py test_settings.py testing execution/test_complete_in.py"
+    "serialization test_registry.py dashboard/test_mounting.py dashboard/test_security.py dashboard/test_creating.py "
+    "stores/test_contract.py stores/test_postgres.py stores/test_redis.py test_otel.py test_prometheus.py "
+    "test_settings.py testing execution/test_complete_in.py test_functions.py"
 )
 
 

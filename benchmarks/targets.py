@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from benchmarks.parts import costs, imports, steps, workloads
 from benchmarks.results import number
-from benchmarks.tables import FAILED, MISSED, by_store, times
+from benchmarks.tables import FAILED, MISSED, by_store, cell, times
 
 
 class Target(NamedTuple):
@@ -84,5 +84,8 @@ def real_workloads(results):
 
 
 def import_time(results):
-    time = _judged(results, IMPORT.case, IMPORT)
-    return time and f"Importing `jobkit_flask` adds to Flask's own import: {time} (target {IMPORT.bound()})."
+    time, whole = _judged(results, IMPORT.case, IMPORT), cell(results, IMPORT.case, imports.WHOLE_APP)
+    return time and (
+        f"Importing `jobkit_flask` adds to Flask's own import: {time} (target {IMPORT.bound()}). The rest loads with "
+        f"the kit,\nso {imports.WHOLE_APP} starts in {whole} ms."
+    )

@@ -16,6 +16,7 @@ from jobkit_flask import JobKit
 @JobKit(Flask("app")).task
 def greet(name: str): ...
 """
+WHOLE_APP = "a Flask app with one task on SQLite"
 STARTS = {
     "`jobkit --help`": ["-m", "jobkit_core", "--help"],
     **{
@@ -28,7 +29,7 @@ STARTS = {
             "from jobkit_fastapi import JobKit",
         ]
     },
-    "a Flask app with `JobKit(app)` on SQLite, and one task": ["-c", WITH_A_TASK],
+    WHOLE_APP: ["-c", WITH_A_TASK],
 }
 OVER_FLASK = "JobKit, on top of Flask"
 

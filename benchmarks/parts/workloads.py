@@ -1,4 +1,4 @@
-"""What each feature costs a drain, as a share of the plain drain of as many jobs, measured just before."""
+"""What each feature costs a drain, as a share of the plain drain of as many jobs, measured in the same round."""
 
 import asyncio
 from functools import cache

@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pymysql
 import pytest
-from sqlalchemy import create_engine, insert, text
+from sqlalchemy import NullPool, create_engine, insert, text
 from sqlalchemy.orm import Session
 
 from jobkit_core import ConfigurationError, JobKit, StoreUnavailable
@@ -161,6 +161,16 @@ def test_the_servers_defaults_for_sessions_change_nothing(make_kit, set_global, 
     ids = [*kit.jobs.enqueue_many([Task()] * 20), kit.jobs.enqueue(Task())]
     kit.close()
     assert (len(kit.runtime.store.get(ids)), kit.drain()) == (21, 21)
+
+
+def test_a_session_joins_on_a_server_that_has_autocommit_off(make_kit, set_global, url):
+    set_global("autocommit", 0)
+    kit, engine = make_kit(), create_engine(sync_url(url), poolclass=NullPool)
+    for end in (Session.rollback, Session.commit):
+        with Session(engine) as session:
+            kit.jobs.enqueue(Task(), session=session)
+            end(session)
+    assert kit.drain() == 1
 
 
 def test_a_server_whose_packets_cannot_hold_every_job_is_refused(make_kit, set_global):

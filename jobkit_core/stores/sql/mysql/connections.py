@@ -43,9 +43,10 @@ _ADVICE = {
     **dict.fromkeys((0, 1047, 1053, 1317, 1927, 2002, 2003, 2006, 2013, 2014, 4031), (Fault.AWAY, advice.CHECK_SERVER)),
 }
 # Under other defaults a commit would begin a transaction that nobody ends, or a read would be cut short or refused.
+# MySQL tells a new connection that autocommit is on even if it is off, so the driver does not set it.
 _SESSION = (
-    "SET SESSION completion_type = NO_CHAIN, sql_select_limit = 18446744073709551615, sql_big_selects = ON, "
-    "group_concat_max_len = 1048576, innodb_lock_wait_timeout = %s, wait_timeout = %s"
+    "SET SESSION autocommit = ON, completion_type = NO_CHAIN, sql_select_limit = 18446744073709551615, "
+    "sql_big_selects = ON, group_concat_max_len = 1048576, innodb_lock_wait_timeout = %s, wait_timeout = %s"
 )
 # A process that is cut off in a transaction keeps its locks until the server ends its session. MySQL has only one
 # timeout for that and for an idle connection, so this is no shorter than the pauses of an idle worker.

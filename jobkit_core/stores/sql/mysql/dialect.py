@@ -67,6 +67,11 @@ class MySqlDialect(Dialect):
         insert = f"INSERT INTO {name} ({names}) SELECT {', '.join(values)} FROM {source}"
         return text(insert if is_strict else f"{insert} ON DUPLICATE KEY UPDATE {', '.join(changes)}")
 
+    @staticmethod
+    def commits_each_statement(connection: Connection) -> bool:
+        """Where autocommit is off for the whole server, MySQL still tells the driver that it is on."""
+        return Dialect.commits_each_statement(connection) and bool(connection.scalar(text("SELECT @@autocommit")))
+
     def insert_one(self, job: Job) -> None:
         """One statement commits by itself, so it needs no transaction."""
         self.connections.read(lambda connection: self.insert_ignoring(connection, self.tables.jobs, whole_rows([job])))

@@ -23,6 +23,7 @@ NAMESPACE = "jobkit"
 CHANGES = ("move_slot", "fail_over_as_planned", "kill_primary", "freeze_primary")
 OTHER_FAULTS = ("kill_9", "sigterm", "kill_producer")
 _REPLICA_LAG = 1.0  # the checks excuse a loss this close to an unplanned failover, and no other
+_ASK_AGAIN_AFTER = 12
 
 
 class Changes:
@@ -41,9 +42,18 @@ class Changes:
                 self._fleet.tend(0)
 
     def fail_over_as_planned(self):
+        """Redis gives up a failover that has not ended in five seconds, so it is asked again."""
+        ask_at = 0.0
+
+        def is_promoted():
+            nonlocal ask_at
+            if not (is_primary := replica.execute("INFO")["role"] == "master") and time.monotonic() > ask_at:
+                ask_at = time.monotonic() + _ASK_AGAIN_AFTER
+                replica.execute("CLUSTER", "FAILOVER")
+            return is_primary
+
         with self._measured("fail_over_as_planned") as (_, replica):
-            replica.execute("CLUSTER", "FAILOVER")
-            self._await_promotion(replica)
+            self._fleet.tend_until(is_promoted, "the replica was promoted")
 
     def kill_primary(self):
         with self._measured("kill_primary") as (primary, replica):

@@ -32,8 +32,7 @@ class Followers:
             now = time.monotonic()
             for attempt in claimed:
                 if attempt.followers:
-                    self._leaders[attempt] = now
-                    self.count += len(attempt.followers)
+                    self._attach(attempt, attempt.followers, now)
 
     def move_up(self, ended: Sequence[Attempt], stored: Iterable[Job]) -> None:
         """For attempts in lines whose ends are written. `stored` lacks the jobs that they had lost."""
@@ -53,8 +52,7 @@ class Followers:
                         continue
                     leaders.append(leader := followers.popleft())
                     if followers:
-                        leader.followers, self._leaders[leader] = followers, now
-                        self.count += len(followers)
+                        self._attach(leader, followers, now)
         self.hand_back(dropped)
         if leaders:
             self.start(leaders)
@@ -66,6 +64,10 @@ class Followers:
             while self._leaders and self._leaders[leader := next(iter(self._leaders))] < since:
                 dropped += self._detach(leader) or ()
         self.hand_back(dropped)
+
+    def _attach(self, leader: Attempt, followers: deque[Attempt], now: float) -> None:
+        leader.followers, self._leaders[leader] = followers, now
+        self.count += len(followers)
 
     def _detach(self, leader: Attempt) -> deque[Attempt] | None:
         followers, leader.followers = leader.followers, None

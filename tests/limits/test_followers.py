@@ -10,7 +10,8 @@ from jobkit_core import Abort, InOrder, Snooze
 from jobkit_core.limits import lines
 from jobkit_core.model import transitions
 from jobkit_core.model.job import SUCCEEDED
-from jobkit_core.stores import Claim, Order, Query
+from jobkit_core.stores import Order, Query
+from jobkit_core.stores.suite import claim_of
 from jobkit_core.worker import fetcher, followers
 from tests.support.kits import PATIENCE, Task, eventually, step_clock
 from tests.support.stores import on_durable_stores, on_memory
@@ -148,4 +149,4 @@ def test_a_line_moves_on_though_a_late_success_passed_no_turn(make_kit, monkeypa
 
 def claim_the_first(store):
     first = store.find(Query(states=("enqueued",), order=Order.OLDEST), 1)[0]
-    return store.claim(Claim(first.queue, [first.wait_key], 1, 1, "gone", "token", store.now()))[0]
+    return store.claim(claim_of(first, limit=1, owner="gone", now=store.now()))[0]

@@ -53,8 +53,7 @@ class DirectConnection(TimedConnection):
                 pgconn.send_query_params(follow_up.encode(), None)
                 pgconn.pipeline_sync()
 
-        if self._awaits_reply:
-            self.discard_reply()
+        self.discard_reply()
         pgconn, adapter = self.pgconn, self._adapter
         sql, parameters, formats = _numbered(statement)
         dumped = adapter.dump_sequence([values[each] for each in parameters], formats)
@@ -91,7 +90,7 @@ class DirectConnection(TimedConnection):
         return False
 
     def discard_reply(self) -> None:
-        if self.is_busy_after(self.retrier.remaining):
+        if self._awaits_reply and self.is_busy_after(self.retrier.remaining):
             raise self.give_up()
 
     def _prepare(self, sql: bytes, types: tuple[int, ...] | None) -> bytes:

@@ -71,8 +71,7 @@ class IsolatedProcesses:
             is_healthy = not attempt.stop_reason
         finally:
             if process and not is_healthy:  # nothing of this attempt may run beside the next
-                process.kill()
-                process.has_ended(timeout=10)
+                process.kill_and_wait()
         with self._lock:
             if is_healthy and memory > (self._options.max_memory or math.inf):
                 self._dismiss(process)

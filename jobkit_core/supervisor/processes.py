@@ -19,6 +19,7 @@ import psutil
 
 ORPHANS_TIME = 5.0  # for a process to hand back its jobs once its owner is gone
 _LONGEST_SWEEP = 5.0  # a process of another user, or one that waits for a disk, may not die
+_LOOK_INTERVAL = 0.02
 _PR_SET_CHILD_SUBREAPER = 36
 _KILLED_BY = 128  # plus the signal's number, as in a shell
 
@@ -40,10 +41,11 @@ class OwnedProcess:
 
     def has_ended(self, timeout: float = 0) -> bool:
         """Whether it and its descendants are gone."""
-        if timeout:
-            self.keeper.join(timeout)
-        if self.keeper.is_alive():
-            return False
+        give_up_at = time.monotonic() + timeout
+        while self.keeper.is_alive():
+            if time.monotonic() >= give_up_at:
+                return False
+            self.keeper.join(_LOOK_INTERVAL)  # it waits for a pipe, which a dead keeper's descendants hold open
         if sys.platform != "win32":
             with suppress(OSError):  # something is left only if the keeper itself was killed
                 os.killpg(self.keeper_pid, signal.SIGKILL)
@@ -56,7 +58,15 @@ class OwnedProcess:
             signal_descendants(self.keeper_pid, psutil.Process.kill)
             self.keeper.kill()
         else:
-            os.kill(self.keeper_pid, signal.SIGUSR1)
+            with suppress(ProcessLookupError):  # another thread has just reaped it
+                os.kill(self.keeper_pid, signal.SIGUSR1)
+
+    def kill_and_wait(self) -> None:
+        """The order is repeated, as a keeper misses one that comes just before it begins to wait."""
+        give_up_at = time.monotonic() + 2 * _LONGEST_SWEEP
+        self.kill()
+        while not self.has_ended(timeout=10 * _LOOK_INTERVAL) and time.monotonic() < give_up_at:
+            self.kill()
 
     @property
     def cause_of_death(self) -> str:
@@ -74,6 +84,13 @@ def signal_descendants(pid: int, send: Callable[[psutil.Process], None]) -> None
             with suppress(psutil.Error):
                 if process.pid != os.getpid():
                     send(process)
+
+
+def ask_for_stacks(pid: int) -> None:
+    """The process prints where each of its threads is, even if it cannot run Python."""
+    if sys.platform != "win32":
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGWINCH)
 
 
 def suspend_descendants() -> None:

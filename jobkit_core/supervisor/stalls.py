@@ -1,7 +1,5 @@
 """Looks after a worker process that cannot run Python, because native code holds its interpreter lock."""
 
-import signal
-import sys
 import time
 from contextlib import suppress
 from functools import partial
@@ -19,6 +17,7 @@ from jobkit_core.runtime import Runtime
 from jobkit_core.settings import ProvidedUrl
 from jobkit_core.stores import Query
 from jobkit_core.supervisor.messages import Rescue, Started, Vitals
+from jobkit_core.supervisor.processes import ask_for_stacks
 from jobkit_core.worker.lease import time_to_obey
 from jobkit_core.worker_registry import heartbeat_interval
 
@@ -113,9 +112,7 @@ class StallWatch:
             self._worker,
             stalled_for,
         )
-        if sys.platform != "win32":
-            with suppress(psutil.Error):
-                psutil.Process(self._pid).send_signal(signal.SIGWINCH)
+        ask_for_stacks(self._pid)
 
     def _renew(self) -> float:
         runtime = self._runtime

@@ -13,7 +13,7 @@ import watchfiles
 from jobkit_core.logs import log
 from jobkit_core.model.times import backoff
 from jobkit_core.supervisor.messages import Failed, LatestUrl, Options, Rescue, Retiring, Started, Stop, Stopped, Vitals
-from jobkit_core.supervisor.processes import OwnedProcess, reap_strangers
+from jobkit_core.supervisor.processes import OwnedProcess, ask_for_stacks, reap_strangers
 from jobkit_core.supervisor.stalls import StallWatch
 from jobkit_core.supervisor.startup import run_with_app
 from jobkit_core.worker.stop_signals import on_stop_signals
@@ -24,6 +24,7 @@ _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.25, 10.0
 _STEADY_AFTER = 30.0
 _KILL_AFTER = 5.0  # from the second signal
 _TIME_TO_EXIT = 10.0  # for the app's own shutdown, which a stuck thread or loop may block
+_TIME_TO_REPORT = 1.0
 
 
 def _watch_code() -> Iterator[set[tuple[watchfiles.Change, str]]]:
@@ -58,7 +59,7 @@ class _Child:
         self.stalls: StallWatch | None = None
         self.stopped: Stopped | None = None
         self.failed: Failed | None = None
-        self.was_stalled = False
+        self.was_stalled = self._is_reported = False
 
     @property
     def shutdown_timeout(self) -> float:
@@ -78,8 +79,13 @@ class _Child:
         if self.stalls and not self.was_stalled and (reason := self.stalls.reason_to_kill(self.grace_ends_at)):
             log.warning("Worker process %d is stalled, and is killed as %s", self.pid, reason)
             self.was_stalled = True
-        if self.was_stalled or time.monotonic() > self.kill_at:
+        now = time.monotonic()
+        if self.was_stalled or now > self.kill_at:
             self.process.kill()
+        elif self.stopped and not self._is_reported and now > self.kill_at - _TIME_TO_REPORT:
+            self._is_reported = True
+            log.warning("Worker process %d has stopped but does not exit, and is about to be killed", self.pid)
+            ask_for_stacks(self.pid)
 
     @property
     def pid(self) -> int:

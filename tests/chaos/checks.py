@@ -16,6 +16,7 @@ MOST_MEMORY = 250 * 2**20
 # These are far longer than what JobKit needs, so that a busy machine breaks no check.
 TIME_TO_STORE = 1.5 * LEASE
 TIME_TO_KILL = 10 * SLOWDOWN
+TIME_TO_EXIT = 10  # what the supervisor grants a process that has stopped, for the app's own shutdown
 TIME_TO_FOLLOW_THE_CLOCK = 50  # a process reads it every 15 seconds, and an outage can make it miss a reading or two
 
 
@@ -208,8 +209,9 @@ def hang_not_ended(ledger, stored, effects):
             if runs[0].name != "HangingWithGil" and not all(map(kept_its_job, first)):
                 continue
             lasted = max((run.life.ended_at - run.started_at for run in first), default=0)
-            if len(first) > 1 or lasted > TIMEOUT + TIME_TO_KILL or not job.errors:
-                yield f"{job_id}: {len(first)} first attempts, of up to {lasted:.0f} s, and {job}"
+            longest = TIMEOUT + TIME_TO_KILL + (TIME_TO_EXIT if runs[0].name == "Hanging" else 0)
+            if len(first) > 1 or lasted > longest or not job.errors:
+                yield f"{runs[0].name} {job_id}: {len(first)} first attempts, of up to {lasted:.0f} s, and {job}"
 
 
 def not_isolated(ledger, stored, effects):

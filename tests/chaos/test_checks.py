@@ -1,5 +1,7 @@
 """The checks on made-up ledgers: each passes a good story, and fails one that differs in a single fact."""
 
+from functools import partial
+
 import pytest
 
 from tests.chaos.checks import Stored, broken_promises
@@ -48,8 +50,8 @@ def stall(starts):
     return ledger_of(*(run(steady(), at, at + 4, name="Stalling") for at in starts)), []
 
 
-def hang(killed_at):
-    first, second = run(steady(killed_at), 1, name="Hanging"), run(steady(), 20, 21, name="Hanging", attempt=2)
+def hang(seconds, name="Hanging"):
+    first, second = run(steady(19), 19 - seconds, name=name), run(steady(), 20, 21, name=name, attempt=2)
     return ledger_of(first, second), ["JobTimeout"]
 
 
@@ -77,7 +79,8 @@ def vanished(accepted_at):
         ("retry_used_without_cause", error, "MeantToFail", "CalledProcessError"),
         ("descendant_survived", descendant, 10.1, 30),
         ("stalled_call_repeated", stall, [20], [10, 20]),
-        ("hang_not_ended", hang, 4, 19),
+        ("hang_not_ended", hang, 19, 23),
+        ("hang_not_ended", partial(hang, name="HangingWithGil"), 4, 19),
         ("not_isolated", neighbour, 23, 21),
         ("too_much_memory", memory, 100, 300),
         ("lost", vanished, 6, 8),

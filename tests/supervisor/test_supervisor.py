@@ -181,3 +181,13 @@ def test_a_signal_stops_a_process_whose_jobs_keep_the_interpreter_busy(spawn):
     eventually(lambda: len(names("started")) == 4)
     os.killpg(supervisor.pid, signal.SIGTERM)
     assert "is stopping, with 4 jobs running" in supervisor.finish()
+
+
+def test_a_process_that_does_not_exit_shows_what_holds_it_and_is_killed(spawn, sqlite_url):
+    write_app(
+        "import threading\ndef never_ends():\n    threading.Event().wait()\nthreading.Thread(target=never_ends).start()"
+    )
+    supervisor = spawn("-m", "jobkit_core", "-A", "mine:kit", "worker", "--burst", url=sqlite_url, shutdown_timeout=0)
+    _, warning, stacks = supervisor.finish().partition("has stopped but does not exit")
+    assert warning
+    assert "in never_ends" in stacks

@@ -1,3 +1,4 @@
+import time
 from dataclasses import replace
 
 import pytest
@@ -207,7 +208,7 @@ def test_it_follows_sentinel_through_a_failover(server, kit_on):
 
 @pytest.fixture
 def warm_kit_on(kit_on):
-    """A kit past its first job, so that its single jobs go through the inbox."""
+    """A kit past its first job, so that its jobs go through the inbox."""
 
     def warm_kit_on(url, **options):
         kit = kit_on(url, **options)
@@ -217,11 +218,37 @@ def warm_kit_on(kit_on):
     return warm_kit_on
 
 
-def test_the_inbox_stays_short_with_no_reader(server, warm_kit_on):
-    jobs = warm_kit_on(server.url()).jobs
-    ids = [jobs.enqueue(Task()) for _ in range(1100)]
-    assert 0 < server.execute("LLEN", INBOX) < 250
+@pytest.mark.parametrize("at_once", [1, 7, 300])
+def test_the_inbox_stays_short_with_no_reader_also_after_a_script_flush(server, warm_kit_on, at_once):
+    jobs, ids = warm_kit_on(server.url()).jobs, []
+    server.execute("SCRIPT", "FLUSH")
+    while len(ids) < 1110:
+        ids += jobs.enqueue_many([Task()] * at_once)
+    eventually(lambda: server.execute("LLEN", INBOX) * at_once < 50)
     assert [job.id for job in jobs.find(limit=None)] == ids[::-1]
+
+
+def test_a_reply_that_nobody_waited_for_is_not_taken_for_a_later_one(server, warm_kit_on):
+    jobs = warm_kit_on(server.url()).jobs
+    jobs.enqueue_many([Task()] * 100)
+    assert jobs.count() == 100
+    jobs.enqueue_many([Task()] * 100)
+    time.sleep(1.1)  # so that the connection is checked before its next use
+    assert jobs.count() == 200
+
+
+def test_a_producer_that_may_no_longer_index_its_jobs_is_told_and_loses_none(server, warm_kit_on):
+    server.execute("ACL", "SETUSER", "producer", "on", ">secret", "~*", "+@all")
+    jobs, ids = warm_kit_on(server.url().replace("//", "//producer:secret@")).jobs, []
+    server.execute("ACL", "SETUSER", "producer", "-@scripting")
+
+    def fill():
+        for _ in range(5):
+            ids.extend(jobs.enqueue_many([Task()] * 100))
+
+    with pytest.raises(StoreUnavailable, match="Grant"):
+        fill()
+    assert warm_kit_on(server.url()).drain() == len(ids) > 0
 
 
 def test_a_job_that_came_to_the_inbox_twice_runs_once(server, warm_kit_on):

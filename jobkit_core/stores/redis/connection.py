@@ -1,11 +1,12 @@
 """Sends commands and scripts to a Redis server, or to the primary that Sentinel or the cluster names."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from hashlib import sha1
 from importlib.resources import files
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import hiredis
 import redis
@@ -57,16 +58,19 @@ class RedisConnection:
         self.cluster: Cluster | None = None
         self._pool: ConnectionPool[Any] = ConnectionPool(self._connect, self._check, lambda each: each.disconnect())
         self.prefix = key_prefix(settings.namespace)
-        self._inbox = f"{self.prefix}incoming"
         # The one key that a script declares. It never exists, so while a cluster moves the slot, the server answers
         # ASK before the script starts. JobKit then waits, as no node has all of the namespace's keys.
         self._absent_key = f"{self.prefix}none"
         self.channel = f"{self.prefix}wake:{url.options.get('db', 0)}"  # channels are shared by all databases
         self._wake = pack_command(("PUBLISH", self.channel, "")) if settings.notify else b""
-        self._expects_empty_inbox = True
+        self._unread: WeakKeyDictionary[Any, Callable[[], None]] = WeakKeyDictionary()  # see `start`
 
-    def execute(self, *command: object) -> Any:
-        return self._send(pack_command(command))
+    def execute(self, *command: object, wake: bool = False) -> Any:
+        return self._send(pack_command(command), self._wake if wake else b"")
+
+    def wake(self) -> None:
+        if self._wake:
+            self._send(b"", self._wake, replies=0)
 
     def pipeline(self, commands: Sequence[tuple[object, ...]]) -> None:
         self._send(b"".join(map(pack_command, commands)), replies=len(commands))
@@ -76,6 +80,10 @@ class RedisConnection:
             return self._send(pack_command(("EVALSHA", script.sha, 1, self._absent_key, *arguments)))
         except exceptions.NoScriptError:
             return self.execute("EVAL", script.text, 1, self._absent_key, *arguments)
+
+    def start(self, script: Script, operation: str, on_refusal: Callable[[], None]) -> None:
+        """Does not wait for the script. The connection's next user reads the reply, and reports an error there."""
+        self._send(pack_command(("EVALSHA", script.sha, 1, self._absent_key, operation)), replies=0, later=on_refusal)
 
     def keys(self, prefix: str) -> Iterator[list[str]]:
         """The keys that start with `prefix`, a few at a time."""
@@ -95,15 +103,6 @@ class RedisConnection:
             self._pool.close()
             return self.info()
         return info
-
-    def append_to_inbox(self, lines: bytes) -> int:
-        """Returns the inbox's length. Only its first job wakes the workers, as their next claim sees the others."""
-        wake = self._wake if self._expects_empty_inbox else b""
-        length: int = self._send(pack_command(("RPUSH", self._inbox, lines)), wake)
-        self._expects_empty_inbox = length == 1
-        if length == 1 and self._wake and not wake:
-            self._send(b"", self._wake, replies=0)
-        return length
 
     def subscribe(self) -> Any:
         """Returns a connection of its own that listens to `channel`. The caller disconnects it."""
@@ -126,8 +125,13 @@ class RedisConnection:
         if self._sentinels:
             self._sentinels.disconnect()
 
-    def _send(self, commands: bytes, wake: bytes = b"", replies: int = 1) -> Any:
-        """One round trip, which returns the last reply. `wake` is a PUBLISH that follows the commands."""
+    def _send(
+        self, commands: bytes, wake: bytes = b"", replies: int = 1, later: Callable[[], None] | None = None
+    ) -> Any:
+        """One round trip, which returns the last reply. `wake` is a PUBLISH that follows the commands.
+
+        With `later`, one more reply is left unread.
+        """
         try:
             connection, reply = self._pool.take(), None
         except redis.RedisError:
@@ -135,6 +139,10 @@ class RedisConnection:
             raise
         try:
             connection.send_packed_command([commands + wake], False)
+            if self._unread:
+                self._catch_up(connection)
+            if later:
+                self._unread[connection] = later
             for _ in range(replies):
                 reply = connection.read_response()
             if wake:
@@ -149,6 +157,13 @@ class RedisConnection:
             # A connection that was opened for a retry has a shortened timeout, which the next call must not inherit.
             self._pool.put(connection, keep=connection.socket_timeout == self._timeout)
         return reply
+
+    def _catch_up(self, connection: Any) -> None:
+        if on_refusal := self._unread.pop(connection, None):
+            try:
+                connection.read_response()
+            except redis.ResponseError:
+                on_refusal()
 
     def _start_afresh(self) -> None:
         """What broke one connection, such as a restart or a failover, has likely broken the others too."""
@@ -170,7 +185,13 @@ class RedisConnection:
         return read_url(current_url(self._settings))
 
     def _check(self, connection: Any) -> None:
+        def wait() -> None:
+            if not connection.can_read(self._retrier.remaining):
+                raise redis.TimeoutError("The server did not answer")
+
+        if connection in self._unread:
+            wait()
+            self._catch_up(connection)
         connection.send_command("TIME")  # not PING, which would be one more command for an ACL to allow
-        if not connection.can_read(self._retrier.remaining):
-            raise redis.TimeoutError("The server did not answer")
+        wait()
         connection.read_response()

@@ -38,6 +38,7 @@ from jobkit_core.stores.query import Order, Query
 from jobkit_core.stores.redis import indexes, records
 from jobkit_core.stores.redis.connection import ENTRIES, JOURNAL, READS, WAITING, WRITES, RedisConnection, Script
 from jobkit_core.stores.redis.entries import entries_in, to_swap
+from jobkit_core.stores.redis.inbox import Inbox
 from jobkit_core.stores.redis.indexes import TIME_DIGITS, Search, Source
 from jobkit_core.stores.redis.layout import RedisLayout
 from jobkit_core.stores.redis.server import check_server, diagnose
@@ -45,7 +46,6 @@ from jobkit_core.stores.urls import without_secrets
 from jobkit_core.stores.wait_keys import Head, Range
 
 _due_order = attrgetter("run_at", "id")
-_FULL_INBOX, _LARGEST_IN_INBOX = 250, 8192  # so that emptying it holds the server up for a few milliseconds at most
 _RESUBSCRIBE_AFTER = 60.0  # a subscriber sends nothing, so it would never notice that a NAT has dropped it
 _LARGEST_ARGUMENT = 512 * 2**20  # the server's proto-max-bulk-len
 
@@ -57,22 +57,18 @@ class RedisStore(DurableStore):
         super().__init__(settings, without_secrets(settings.url))
         self._connection = RedisConnection(settings, self._retrier)
         self._channel = self._connection.channel if settings.notify else ""
-        self._has_inserted = False  # the first insert runs the script, so that a missing privilege shows
+        self._inbox = Inbox(self._connection)
 
     def insert(self, jobs: Sequence[Job]) -> str | None:
         text = records.to_insert(jobs)
-        first = jobs[0]
-        is_simple = len(jobs) == 1 and len(text) < _LARGEST_IN_INBOX and not first.has_key
-        if is_simple and self._has_inserted:
-            if self._call(partial(self._connection.append_to_inbox, text)) >= _FULL_INBOX:
-                self._run(WRITES, "empty_inbox")
+        if self._inbox.takes(jobs, text):
+            self._call(partial(self._inbox.append, text, len(jobs)))
             return None
         if len(text) > _LARGEST_ARGUMENT:
             raise InvalidJob("Redis takes at most 512 MB of jobs at once. Enqueue them in several calls.")
-        holder = self._run(
-            WRITES, "insert", text, self._channel, *filter(None, (first.idempotency_key, first.unique_key))
-        )
-        self._has_inserted = True
+        keys = filter(None, (jobs[0].idempotency_key, jobs[0].unique_key))
+        holder = self._run(WRITES, "insert", text, self._channel, *keys)
+        self._inbox.is_open = True
         return str(holder.decode()) if holder else None
 
     def heads(self, ranges: Sequence[Range], limit: int) -> list[Head]:

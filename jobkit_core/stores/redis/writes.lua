@@ -132,8 +132,7 @@ function operations.insert(text, channel, ...)
   wake_workers(channel)
 end
 
--- A single job is only appended to a list, the inbox, which costs half as much as a script. This stores those jobs
--- before any job is read or changed, so the inbox is invisible to callers.
+-- It runs before any job is read or changed, so the inbox is invisible to callers. See inbox.py.
 function operations.empty_inbox()
   local inbox = PREFIX .. 'incoming'
   local waiting = call('LRANGE', inbox, '0', '-1')

@@ -28,7 +28,7 @@ from jobkit_core.stores.sql.json_dialect import Fetched, Result, Run
 _LOCK_WAIT = 0.005
 _LOG_BYTES = 3_800_000  # below the size at which the app's own connections would checkpoint
 _LOG_INTERVAL = 0.005
-_MOST_WRITES = 250  # that many small ones stay within those bytes. A file that has to grow is slower to sync
+_MOST_WRITES = 180  # that many small ones stay within those bytes. A file that has to grow is slower to sync
 # How often to poll for other processes' commits: the longer ago the last job was, the more seldom.
 _SHORTEST_POLL, _LONGEST_POLL = 0.001, 0.05
 _POLLS_PER_WAIT = 25

@@ -217,6 +217,7 @@ class Runtime(ForkAware):
         writer = self._build_writer()
         completer, notifier = Completer(writer, lease.held, batch), Notifier()
         slots = SlotPool(own.concurrency or 1, self.threads, self.loops, executor, completer.add)
+        completer.prefetched = slots.ready
 
         def room_downstream() -> int:
             return 0 if completer.is_behind else notifier.room

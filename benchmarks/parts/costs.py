@@ -11,6 +11,7 @@ from benchmarks.proxy import Proxy
 from benchmarks.servers import TITLES, empty_store
 from benchmarks.tables import cell, table
 from benchmarks.workloads.draining import fill_and_drain, forked_worker
+from benchmarks.workloads.features import Waiting
 
 FIGURES = {
     "round_trips": "round trips",
@@ -19,9 +20,10 @@ FIGURES = {
     "log": "WAL or AOF bytes",
     "cpu": "server CPU, µs",
 }
-BULK, SINGLE, LONE, IDLE = "bulk", "single", "lone", "idle"
+BULK, WAITING, SINGLE, LONE, IDLE = "bulk", "waiting", "single", "lone", "idle"
 STEPS = {
     BULK: "a job, enqueued and run in bulk",
+    WAITING: "the same, if its handler waits 1 ms",
     SINGLE: "one `enqueue`, with no worker",
     LONE: "a job, enqueued and run alone",
     IDLE: "a second of an idle worker",
@@ -78,6 +80,8 @@ async def cost_of(store, step, options):
         async with connected(Queue(proxy.url, "sync")) as queue:
             if step == BULK:
                 return await per(many, fill_and_drain(Queue(proxy.url, "sync"), many))
+            if step == WAITING:
+                return await per(many // 5, fill_and_drain(Waiting(proxy.url, "sync"), many // 5))
             if step == SINGLE:
                 return await per(some, time_calls(lambda number: queue.enqueue(number, TEXT), calls=some))
             jobs = WARM_UP_JOBS + (few if step == LONE else 0)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import time
 
 from benchmarks.contestants.harness import CALLERS, time_calls
 from benchmarks.contestants.with_jobkit import Noop, Queue
@@ -21,6 +22,17 @@ class Function(Queue):
 
     def enqueue_many(self, jobs):
         self.jobs.enqueue_many([self.noop.job(*each) for each in jobs])
+
+
+class Waiting(Queue):
+    """As one that does I/O, its handler lets the worker's other threads run."""
+
+    def make_kit(self, ran):
+        def wait(number):
+            time.sleep(0.001)
+            ran(number)
+
+        return super().make_kit(wait)
 
 
 class OneTenant(Queue):

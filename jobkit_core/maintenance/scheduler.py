@@ -26,6 +26,7 @@ from jobkit_core.updater import Transition, Updater
 from jobkit_core.workflows.settling import Workflows
 
 _SHORTEST_SLEEP, _LONGEST_SLEEP = 0.002, 1.0
+_BETWEEN_BATCHES = 0.02  # when jobs come due in a stream, as in a storm of retries
 _SLEEP_IF_WOKEN = 0.5
 _OWN_HORIZON = 1.5 * _LONGEST_SLEEP
 _OFF_DUTY_SLEEP = 60.0
@@ -47,7 +48,7 @@ class Scheduler:
         self._running_since: int | None = None
         self._is_on_duty = False
         self._planning = threading.Lock()
-        self._looked_at = self._own_until = 0.0  # on the monotonic clock
+        self._looked_at = self._own_until = self._rest_until = 0.0  # on the monotonic clock
         self._look_at = _NEVER
         self.on_outlook: Callable[[Outlook], None] = lambda outlook: None
         self.loop = BackgroundLoop("scheduler", self._step)
@@ -118,6 +119,8 @@ class Scheduler:
         """Returns when to look again: at once, unless the jobs are locked. Another worker may have been quicker."""
         jobs = self._store.page(query, self._store.longest_batch).jobs
         self._workflows.settle(changed := self._updater.apply(jobs, transition, wait=False))
+        if len(changed) > 1:
+            self._rest_until = self._looked_at + _BETWEEN_BATCHES
         is_locked = jobs and not changed and jobs[0] in self._store.get([jobs[0].id])
         return now + SECOND // 10 if is_locked else now
 
@@ -134,7 +137,7 @@ class Scheduler:
                 self._look_at = _NEVER
                 return _OFF_DUTY_SLEEP
             routine_at = self._looked_at + self._longest_sleep if self._is_on_duty else self._own_until
-            if (now := time.monotonic()) < (look_at := min(self._look_at, routine_at)):
+            if (now := time.monotonic()) < (look_at := max(min(self._look_at, routine_at), self._rest_until)):
                 return look_at - now
             self._look_at, self._looked_at = _NEVER, now
         if (due := self.run_once()) is not None:

@@ -1,7 +1,7 @@
 """Stores how attempts ended, in batches, and then does what follows: permits, dependants and observers."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from dataclasses import dataclass, replace
 from queue import Empty, Queue, SimpleQueue
 from typing import NamedTuple
@@ -24,6 +24,7 @@ from jobkit_core.worker.followers import Followers
 from jobkit_core.workflows.settling import Workflows
 
 _MOST_FOLLOW_UPS = 5
+_LINGER = 0.01
 _FLUSH_INTERVAL, _LONGEST_FLUSH_INTERVAL = 1.0, 15.0
 _MOST_TIME_FLUSHING = 0.02  # as a share; thousands of busy tenants make a flush long
 
@@ -102,7 +103,11 @@ class EndingWriter:
 
 
 class Completer:
-    """It takes whatever is waiting, so a busy worker writes large batches and an idle one adds no delay."""
+    """It takes whatever is waiting, so a busy worker writes large batches and an idle one adds no delay.
+
+    While prefetched jobs keep the slots busy, it also lingers between writes. Handlers that wait for I/O leave it the
+    interpreter after every job, and it would otherwise pay for a commit for each.
+    """
 
     def __init__(self, writer: EndingWriter, held: set[Attempt], longest_batch: int) -> None:
         self._writer = writer
@@ -112,7 +117,9 @@ class Completer:
         self._follow_ups: Queue[FollowUp | None] = Queue()
         self._closed = False
         self._flusher = BackgroundLoop("statistics", self._flush)
+        self._written_at = 0.0
         self.add = self._ended.put
+        self.prefetched: Sized = ()
 
     @property
     def is_following_up(self) -> bool:
@@ -158,6 +165,7 @@ class Completer:
         characters = 0
         try:
             attempt = self._ended.get(timeout=timeout)
+            self._linger()
             while attempt:
                 attempts.append(attempt)
                 if type(ending := attempt.ending) is Outcome and ending.result:
@@ -168,6 +176,13 @@ class Completer:
         except Empty:
             pass
         return attempts
+
+    def _linger(self) -> None:
+        """It ends early if the slots may run out of jobs, as an outcome may be what releases their next."""
+        until = self._written_at + _LINGER
+        while time.monotonic() < until and len(self.prefetched) > self._ended.qsize():
+            time.sleep(_LINGER / 4)
+        self._written_at = time.monotonic()
 
     def _store(self, attempts: list[Attempt]) -> list[Attempt]:
         follow_up, again = self._writer.write(attempts)

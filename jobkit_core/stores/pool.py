@@ -5,6 +5,7 @@ A driver's own pool costs as much as the round trip of a small write, and never 
 
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from typing import Generic, TypeVar
 
 from jobkit_core.concurrency.forks import ForkAware, notice_fork
 from jobkit_core.concurrency.threads import start_thread
-from jobkit_core.stores.retries import checking_connection
+from jobkit_core.stores.retries import Retrier, checking_connection
 
 C = TypeVar("C")
 
@@ -21,7 +22,9 @@ SWEEP_EVERY = 4.0
 _TRUSTED_FOR = 1.0  # after that, a connection is checked before its next use
 _TRUSTED_BY_ROUTINES_FOR, _UNUSED_AFTER = 30.0, 5.0  # on a routine thread, while the connection is in steady use
 _LIFETIME = 300.0  # then the host is looked up again, in case its name has moved and the old server still answers
-_MOST_IDLE = 8
+_MOST_AT_ONCE = 10  # more calls than this gain little under one GIL, and a server has few connections to give
+_HANGS_AFTER = 1.0  # then a call no longer counts among those, as it may wait for a lock or on a dead connection
+_MOST_IDLE = _MOST_AT_ONCE + 6  # with room for routine threads, so that steady load closes no connection
 # The load is a leaky bucket, in seconds. Each caller fills it in real time, and it drains at this rate.
 _DRAIN_RATE = 0.25
 _QUIET_LOAD, _MOST_LOAD = 0.1, 1.0
@@ -30,13 +33,20 @@ _thread = threading.local()
 
 
 def mark_routine_thread() -> None:
-    """This thread asks the store every second or so, and no caller waits for it. A check would double its calls."""
+    """This thread asks the store every second or so, and no caller waits for it.
+
+    It does not wait in line, and its connection is seldom checked, as a check would double its calls.
+    """
     _thread.is_routine = True
 
 
 def share_connections(patience: Callable[[], float]) -> None:
     """Under any load, this thread waits that many seconds for a connection in use before it opens another."""
     _thread.patience = patience
+
+
+def _is_routine() -> bool:
+    return getattr(_thread, "is_routine", False)
 
 
 @dataclass(slots=True, eq=False)
@@ -49,17 +59,21 @@ class _Pooled(Generic[C]):
     def needs_check(self, now: float) -> bool:
         if now - self.checked_at <= _TRUSTED_FOR:
             return False
-        is_in_use = getattr(_thread, "is_routine", False) and now - self.used_at < _UNUSED_AFTER
+        is_in_use = _is_routine() and now - self.used_at < _UNUSED_AFTER
         return not is_in_use or now - self.checked_at > _TRUSTED_BY_ROUTINES_FOR
 
 
 class ConnectionPool(ForkAware, Generic[C]):
-    """Under light load, callers take turns on one connection. Under heavy load, each gets its own at once.
+    """Under light load, callers share one connection. Under heavy load, a few get one each and the rest wait in line.
 
-    Every wait is short, so a heartbeat always gets a connection. `check` raises if a connection is no longer of use.
+    A routine thread's waits are short, so a heartbeat always gets a connection. `check` raises if a connection is no
+    longer of use.
     """
 
-    def __init__(self, connect: Callable[[], C], check: Callable[[C], object], close: Callable[[C], object]) -> None:
+    def __init__(
+        self, connect: Callable[[], C], check: Callable[[C], object], close: Callable[[C], object], retrier: Retrier
+    ) -> None:
+        self._retrier = retrier
         self._connect = connect
         self._check = check
         self._close = close
@@ -73,6 +87,8 @@ class ConnectionPool(ForkAware, Generic[C]):
         self._idle, self._lent = [], {}
         self._lock = threading.Lock()
         self._returned = threading.Condition(self._lock)
+        self._line: deque[threading.Condition] = deque()
+        self._preparing: dict[int, float] = {}  # the threads that open or check a connection, and since when
         self._callers = self._patient = 0
         self._load = self._load_updated_at = 0.0
         self._is_sweeping = False
@@ -87,24 +103,31 @@ class ConnectionPool(ForkAware, Generic[C]):
 
     def take(self, *, wait: bool = True) -> C:
         patience = wait and not self._idle and getattr(_thread, "patience", float)()
+        thread = threading.get_ident()
         try:
             with self._lock:
                 if patience:
                     self._wait_patiently(patience)
                 else:
                     self._update_load(+1)
-                    if wait and not self._idle and self.is_quiet:
+                if wait and self._callers > _MOST_AT_ONCE and not _is_routine():
+                    self._wait_in_line()
+                elif wait and not patience:
+                    if not self._idle and self.is_quiet:
                         self._returned.wait_for(lambda: self._idle or self._callers == 1, LONGEST_WAIT)
-                    elif wait and 0 < len(self._idle) <= self._patient:
+                    elif 0 < len(self._idle) <= self._patient:
                         # A thread that calls in a loop would always be back before the one that it woke could run.
                         self._returned.wait(LONGEST_WAIT)
                 pooled = self._idle.pop() if self._idle else None
-            pooled = self._usable(pooled)
+                now = self._preparing[thread] = time.monotonic()
+            pooled = self._usable(pooled, now)
         except BaseException:
             with self._lock:
-                self._update_load(-1)
+                self._preparing.pop(thread, None)
+                self._leave()
             raise
         with self._lock:
+            pooled.used_at = self._preparing.pop(thread, now)
             self._lent[id(pooled.connection)] = pooled
         return pooled.connection
 
@@ -112,7 +135,7 @@ class ConnectionPool(ForkAware, Generic[C]):
         with self._lock:
             if not (pooled := self._lent.pop(id(connection), None)):
                 return  # it was taken before a fork
-            now = pooled.used_at = self._update_load(-1)
+            now = pooled.used_at = self._leave()
             self._returned.notify()
             if keep and now < pooled.expires_at and len(self._idle) < _MOST_IDLE:
                 self._idle.append(pooled)
@@ -150,8 +173,38 @@ class ConnectionPool(ForkAware, Generic[C]):
             self._patient -= 1
             self._update_load(+1)
 
-    def _usable(self, pooled: _Pooled[C] | None) -> _Pooled[C]:
-        now = time.monotonic()
+    def _wait_in_line(self) -> None:
+        """Callers go in order of arrival. One that runs out of time goes too, and fails as on a silent server."""
+        turn, arrived = threading.Condition(self._lock), time.monotonic()
+        deadline = arrived + self._retrier.remaining
+        self._line.append(turn)
+        try:
+            while (left := deadline - time.monotonic()) > 0:
+                is_next = self._line[0] is turn
+                if is_next and self._has_room():
+                    break
+                turn.wait(min(left, LONGEST_WAIT) if is_next else left)  # no event tells that a call hangs
+        finally:
+            self._line.remove(turn)
+            self._call_next()
+        if (waited := time.monotonic() - arrived) > _HANGS_AFTER or left <= 0:
+            self._retrier.spend(waited)
+
+    def _has_room(self) -> bool:
+        long_ago = time.monotonic() - _HANGS_AFTER
+        starts = [*self._preparing.values(), *(each.used_at for each in self._lent.values())]
+        hanging = sum(start < long_ago for start in starts)
+        return self._callers - len(self._line) - hanging < _MOST_AT_ONCE
+
+    def _call_next(self) -> None:
+        if self._line:
+            self._line[0].notify()
+
+    def _leave(self) -> float:
+        self._call_next()
+        return self._update_load(-1)
+
+    def _usable(self, pooled: _Pooled[C] | None, now: float) -> _Pooled[C]:
         if pooled and now >= pooled.expires_at:
             self._close(pooled.connection)
         elif pooled:

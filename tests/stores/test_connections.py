@@ -11,10 +11,13 @@ import pytest
 
 from jobkit_core import StoreUnavailable
 from jobkit_core.stores import pool as pools
+from jobkit_core.stores.retries import Retrier
 from jobkit_core.stores.sql.mysql import connections as mysql_connections
 from tests.support.kits import PATIENCE, Task, eventually
 from tests.support.proxy import Proxy
 from tests.support.stores import DURABLE_STORES, only_on
+
+RETRIER = Retrier("test", 2 * PATIENCE, lambda error: None)
 
 on_servers = only_on(*(store for store in DURABLE_STORES if store != "sqlite"))
 
@@ -68,6 +71,25 @@ def test_an_idle_worker_comes_back_to_three_connections(make_kit, url, proxy):
         burst(kit.jobs, proxy, most_for(url, 5))
         eventually(lambda: proxy.connections <= most_for(url, 3), timeout=30)
         assert kit.jobs.wait(kit.jobs.enqueue(Task()), PATIENCE).state == "succeeded"
+
+
+@on_servers
+def test_many_handlers_that_call_the_store_share_a_few_connections(make_kit, url, proxy, monkeypatch):
+    monkeypatch.setattr(pools, "_HANGS_AFTER", PATIENCE)  # on a busy machine, a call may be slow
+    slots = 60
+    together = threading.Barrier(slots)
+
+    def save_often(job, ctx):
+        together.wait(PATIENCE)
+        for page in range(3):
+            ctx.save_checkpoint(page)
+
+    kit = make_kit(save_often, url=proxy.route(url), concurrency=slots, store_timeout=PATIENCE)
+    kit.jobs.enqueue_many([Task()] * slots)
+    proxy.delay = 0.01
+    with kit.worker():
+        eventually(lambda: kit.jobs.count(state="succeeded") == slots)
+    assert proxy.accepted < slots / 2
 
 
 @on_servers
@@ -156,8 +178,8 @@ def test_whatever_fails_a_connection_has_one_user_and_is_closed_once(monkeypatch
             del users[connection]
             pool.put(connection, keep=chance.random() < 0.95)
 
-    pool = pools.ConnectionPool(connect, sometimes_fail, closed.append)
-    with ThreadPoolExecutor(12) as threads:
+    pool = pools.ConnectionPool(connect, sometimes_fail, closed.append, RETRIER)
+    with ThreadPoolExecutor(16) as threads:
         list(threads.map(use, range(1000)))
     eventually(lambda: len(opened) - len(closed) <= 1)
     assert len(set(closed)) == len(closed)
@@ -165,7 +187,7 @@ def test_whatever_fails_a_connection_has_one_user_and_is_closed_once(monkeypatch
 
 def test_a_thread_that_calls_in_a_loop_lets_a_patient_one_have_its_turn(monkeypatch):
     monkeypatch.setattr(pools, "LONGEST_WAIT", PATIENCE)
-    pool, users = pools.ConnectionPool(object, bool, bool), []
+    pool, users = pools.ConnectionPool(object, bool, bool, RETRIER), []
 
     def use_patiently():
         pools.share_connections(lambda: PATIENCE)
@@ -178,3 +200,59 @@ def test_a_thread_that_calls_in_a_loop_lets_a_patient_one_have_its_turn(monkeypa
         eventually(lambda: pool._patient)
         pool.put(first)
         assert (pool.take(), users) == (first, [first])
+
+
+@pytest.mark.parametrize("hangs_in", ["connect", "call"])
+def test_calls_that_hang_do_not_hold_up_the_line(monkeypatch, gate, hangs_in):
+    monkeypatch.setattr(pools, "_HANGS_AFTER", 0.1)
+    hung = []
+
+    def hang(stage):
+        if stage == hangs_in and threading.current_thread().name.startswith("hanging"):
+            hung.append(stage)
+            gate.wait()
+
+    def use():
+        connection = pool.take()
+        hang("call")
+        pool.put(connection)
+
+    pool = pools.ConnectionPool(lambda: hang("connect") or object(), bool, bool, RETRIER)
+    with ThreadPoolExecutor(25, "hanging") as hanging, ThreadPoolExecutor(1) as other:
+        try:
+            calls = [hanging.submit(use) for _ in range(25)]
+            eventually(lambda: len(hung) == len(calls))
+            other.submit(use).result(PATIENCE)
+        finally:
+            gate.set()
+
+
+def test_callers_past_the_limit_go_in_order_and_a_heartbeat_goes_first(monkeypatch):
+    monkeypatch.setattr(pools, "_HANGS_AFTER", 3600)
+    pool, served = pools.ConnectionPool(object, bool, bool, RETRIER), []
+    held = [pool.take(wait=False) for _ in range(pools._MOST_AT_ONCE)]
+
+    def use(name):
+        if name == "heartbeat":
+            pools.mark_routine_thread()
+        connection = pool.take()
+        served.append(name)
+        pool.put(connection)
+
+    with ThreadPoolExecutor(6) as threads:
+        for place in range(5):
+            threads.submit(use, place)
+            eventually(lambda place=place: len(pool._line) > place)
+        threads.submit(use, "heartbeat").result(PATIENCE)
+        pool.put(held.pop())
+    assert served == ["heartbeat", 0, 1, 2, 3, 4]
+
+
+def test_the_wait_in_line_ends_with_the_calls_timeout_and_counts_against_it(monkeypatch):
+    monkeypatch.setattr(pools, "_HANGS_AFTER", 3600)
+    retrier = Retrier("test", 0.2, lambda error: None)
+    pool = pools.ConnectionPool(object, bool, bool, retrier)
+    for _ in range(pools._MOST_AT_ONCE):
+        pool.take(wait=False)
+    retrier.run(pool.take)
+    assert retrier.remaining < 0.1

@@ -11,6 +11,7 @@ import pymysql
 import pytest
 from sqlalchemy import make_url
 
+from jobkit_core.stores.retries import Retrier
 from jobkit_core.stores.sql.engines import pooled_engine
 from jobkit_core.stores.sql.mysql import timeouts as mysql_timeouts
 from jobkit_core.stores.sql.mysql.urls import connection_parameters
@@ -58,7 +59,7 @@ def test_pymysql_keeps_its_write_timeout_in_the_attribute_that_is_replaced():
 
 
 def test_sqlalchemy_takes_and_returns_connections_through_our_pool(tmp_path):
-    engine = pooled_engine(f"sqlite:///{tmp_path}/pool.db")
+    engine = pooled_engine(f"sqlite:///{tmp_path}/pool.db", Retrier("test", 1, lambda error: None))
     pool, drivers = engine.pool.entries, []
     for _ in range(2):
         with engine.connect() as connection:

@@ -38,7 +38,7 @@ class MongoConnection(ForkAware):
         self._settings, self._retrier = settings, retrier
         self._url = "" if settings.mongo_client is not None else _checked(settings.url)
         # The driver owns the connections. A pool of placeholders limits and checks them, as on other stores.
-        self._pool = ConnectionPool(object, self._check, lambda placeholder: None)
+        self._pool = ConnectionPool(object, self._check, lambda placeholder: None, retrier)
         super().__init__()
 
     def after_fork(self) -> None:

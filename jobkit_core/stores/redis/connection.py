@@ -56,7 +56,9 @@ class RedisConnection:
         url = read_url(settings.url)
         self._sentinels = Sentinels(url, self._current_url, self._timeout) if url.sentinels else None
         self.cluster: Cluster | None = None
-        self._pool: ConnectionPool[Any] = ConnectionPool(self._connect, self._check, lambda each: each.disconnect())
+        self._pool: ConnectionPool[Any] = ConnectionPool(
+            self._connect, self._check, lambda each: each.disconnect(), retrier
+        )
         self.prefix = key_prefix(settings.namespace)
         # The one key that a script declares. It never exists, so while a cluster moves the slot, the server answers
         # ASK before the script starts. JobKit then waits, as no node has all of the namespace's keys.

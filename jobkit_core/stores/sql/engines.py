@@ -11,16 +11,19 @@ from sqlalchemy import URL, Engine, Pool, create_engine
 from sqlalchemy.pool import ConnectionPoolEntry
 
 from jobkit_core.stores.pool import ConnectionPool
+from jobkit_core.stores.retries import Retrier
 
 
-def pooled_engine(url: str | URL, check: Callable[[Any], object] | None = None, **options: Any) -> Engine:
+def pooled_engine(
+    url: str | URL, retrier: Retrier, check: Callable[[Any], object] | None = None, **options: Any
+) -> Engine:
     """`check` is given a connection of the driver, and raises if that is no longer of use. By default it pings."""
 
     def check_entry(entry: ConnectionPoolEntry) -> None:
         if entry.dbapi_connection:  # one that was invalidated connects again by itself
             (check or engine.dialect.do_ping)(entry.dbapi_connection)
 
-    engine = create_engine(url, poolclass=_Pool, check=check_entry, hide_parameters=True, **options)
+    engine = create_engine(url, poolclass=_Pool, check=check_entry, retrier=retrier, hide_parameters=True, **options)
     return engine
 
 
@@ -29,9 +32,11 @@ def close_unused(engine: Engine, seconds: float) -> None:
 
 
 class _Pool(Pool):
-    def __init__(self, creator: Any, check: Callable[[ConnectionPoolEntry], None], **options: Any) -> None:
+    def __init__(
+        self, creator: Any, check: Callable[[ConnectionPoolEntry], None], retrier: Retrier, **options: Any
+    ) -> None:
         super().__init__(creator, **options)
-        self.entries = ConnectionPool(self._create_connection, check, lambda entry: entry.close())
+        self.entries = ConnectionPool(self._create_connection, check, lambda entry: entry.close(), retrier)
 
     def dispose(self) -> None:
         self.entries.close()

@@ -63,7 +63,7 @@ class Connections:
         is_pymssql, timeout = url.drivername == "mssql+pymssql", math.ceil(self.settings.store_timeout)
         timeouts = {"timeout": timeout, "login_timeout": timeout} if is_pymssql else {}
         try:
-            self.engine = pooled_engine(url, connect_args=timeouts)
+            self.engine = pooled_engine(url, self.retrier, connect_args=timeouts)
         except ImportError as error:
             raise missing_driver(error.name, "mssql" if is_pymssql else None) from None
         except NoSuchModuleError:

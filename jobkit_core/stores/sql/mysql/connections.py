@@ -61,7 +61,9 @@ class MySqlConnections(Connections):
         # Full names keep the statements right on a user's connection.
         self.schema = self.settings.sql_schema or self.url.database
         options = {"isolation_level": "AUTOCOMMIT", "skip_autocommit_rollback": True}
-        self.engine = pooled_engine("mysql+pymysql://", _check_is_primary, creator=lambda: self._connect(), **options)
+        self.engine = pooled_engine(
+            "mysql+pymysql://", self.retrier, _check_is_primary, creator=lambda: self._connect(), **options
+        )
         event.listen(self.engine, "handle_error", _leave_a_replica)
 
     def _connect(self) -> TimedConnection:

@@ -90,6 +90,7 @@ class PostgresConnections(Connections):
         self._connection_class: type[DirectConnection] = type("Connection", (DirectConnection,), limits)
         self.engine = pooled_engine(
             "postgresql+psycopg://",
+            self.retrier,
             creator=partial(self._connect, "SET jit = off", prepare=False),
             isolation_level="AUTOCOMMIT",
             pool_reset_on_return=None,
@@ -98,7 +99,7 @@ class PostgresConnections(Connections):
         # A process that is cut off in a transaction would keep its locks until the server's keepalive, for hours.
         abandoned = f"SET idle_in_transaction_session_timeout = {math.ceil(self.settings.store_timeout * 1000)}"
         connect = partial(self._connect, f"{abandoned}; {_INDEX_PLANS_ONLY}", prepare=True)
-        self._writes = ConnectionPool(connect, DirectConnection.check, DirectConnection.close)
+        self._writes = ConnectionPool(connect, DirectConnection.check, DirectConnection.close, self.retrier)
 
     @staticmethod
     def describe(url: URL, folder: Path) -> str:

@@ -19,7 +19,7 @@ def cell(results, words, figure, spread=False):
     found = results.figure(words, figure)
     if not found:
         return FAILED if results.failed(words) else ""
-    if spread and found.highest > found.lowest:
+    if spread and found.median and found.highest > found.lowest:
         return f"{number(found.median)} ±{(found.highest - found.lowest) / 2 / found.median:.0%}"
     return number(found.median)
 

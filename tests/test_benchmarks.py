@@ -8,7 +8,7 @@ from argparse import Namespace
 
 import pytest
 
-from benchmarks import manual, standings, targets
+from benchmarks import manual, standings, tables, targets
 from benchmarks.contestants.tally import new_tally
 from benchmarks.results import Results
 from tests.support.processes import ROOT
@@ -58,6 +58,14 @@ def test_a_later_command_replaces_only_its_own_cases(tmp_path):
     results_of(tmp_path, {"kept": {"rate": 1}, "again": {"rate": 2}})
     results = results_of(tmp_path, {"again": {"rate": 4}})
     assert [results.median([name], "rate") for name in ("kept", "again")] == [1, 4]
+
+
+@pytest.mark.parametrize(("runs", "shown"), [([90, 100, 130], "100 ±20%"), ([0, 0, 1], "0")])
+def test_a_median_shows_its_spread_unless_it_is_zero(tmp_path, runs, shown):
+    results = results_of(tmp_path, {})
+    for wait in runs:
+        results.measure(["case"], dict, {"wait": wait})
+    assert tables.cell(results, ["case"], "wait", spread=True) == shown
 
 
 def test_the_lead_is_over_the_best_peer_and_a_loss_is_listed(tmp_path):

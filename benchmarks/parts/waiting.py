@@ -14,7 +14,7 @@ from benchmarks.workloads.draining import fill_and_drain
 from jobkit_core import Concurrency, Handler, JobKit, job
 
 BLOCKED, SUSPENDED, OTHERS = 800_000, 200_000, 40_000
-IDLE_SECONDS = 5
+IDLE_SECONDS = 30  # the kernel reports CPU time in ticks of 10 ms, and an idle worker takes seconds to use one
 FIGURES = {
     "plain": "drain before, jobs/s",
     "drain": "drain beside them, jobs/s",

@@ -112,6 +112,7 @@ def workflow(state="succeeded", ran=(20,), gave=(20, 20), effects=(20,), childre
     ("check", "good", "bad"),
     [
         ("stored_step_ran_again", {"ran": (10, 20)}, {"ran": (20, 30)}),
+        ("stored_step_ran_again", {"ran": (30,), "gave": (30, 30)}, {"ran": (30, 40), "gave": (30, 30)}),
         ("replay_differed", {}, {"gave": (20, 30)}),
         ("step_effect_not_exactly_once", {}, {"effects": (20, 20)}),
         ("step_effect_not_exactly_once", {}, {"effects": ()}),

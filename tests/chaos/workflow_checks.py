@@ -20,10 +20,13 @@ def _flows(ledger):
 
 
 def stored_step_ran_again(ledger, stored, effects):
-    """A step is stored by the time that it gives its result."""
+    """A step is stored by the time that it gives its result, which is the claim that it ran under.
+
+    An attempt that was cut off may read the journal late, and replay the result of a later claim.
+    """
     for job_id, flow in _flows(ledger):
         for name, given in flow.gave.items():
-            if any(claim > min(claim for claim, _ in given) for claim in flow.ran[name]):
+            if any(ran > claim >= int(result) for ran in flow.ran[name] for claim, result in given):
                 yield f"{name} of {job_id} ran under claims {flow.ran[name]}, and gave {given}"
 
 
